@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from protorail_jax.simulator.mover import DRAIN_SLACK, RELIEF_TOLERANCE
+from protorail_jax.simulator.mover import DRAIN_SLACK, RELIEF_RESERVE_HOURS, RELIEF_TOLERANCE
 
 
 class Cluster:
@@ -49,7 +49,7 @@ class Cluster:
             moves += 1
         return moves
 
-    def move_one(self, largest):
+    def move_one(self, largest, may_drain):
         room = {host: self.cpu_limit - self.total(self.cpu, host) for host in self.in_use()}
         source = min((host for host in room if len(self.on(host)) > 1), key=room.get, default=None)
         if source is not None and -room[source] > int(RELIEF_TOLERANCE * self.cpu_limit):
@@ -59,7 +59,7 @@ class Cluster:
         spare_cpu = sum(room.values()) >= self.cpu_limit + int(DRAIN_SLACK * self.cpu_limit)
         spare_memory = sum(self.memory[vm] for vm in self.host) <= (len(room) - 1) * self.memory_limit
         drainable = [h for h in room if any(largest.get(h, 0) <= room[other] for other in room if other != h)]
-        if not (spare_cpu and spare_memory and drainable):
+        if not (may_drain and spare_cpu and spare_memory and drainable):
             return False
         source = min(drainable, key=lambda host: len(self.on(host)))
         vm = min(self.on(source), key=self.cpu.get)
@@ -102,7 +102,9 @@ def replay(fleet, hours, rates, site, seed, burst=None, priority=None):
             hourly = round(site.moves_per_day * 1000 * len(live))  # in 1/24,000 of a move
             budget += hourly
             largest = {host: max(map(cluster.cpu.get, cluster.on(host))) for host in cluster.in_use()}
-            while moves < budget // 24_000 and cluster.move_one(largest):
+            allowed, a_day = budget // 24_000, max(hourly // 1000, 1)
+            in_hand = min(RELIEF_RESERVE_HOURS * hourly // 24_000, a_day - 1)
+            while moves < allowed and cluster.move_one(largest, may_drain=allowed - moves > in_hand):
                 moves += 1
             budget = min(budget - moves * 24_000, max(24 * hourly, 24_000))
         if clear:

@@ -7,6 +7,7 @@ import numpy as np
 from protorail_jax.errors import InputError
 from protorail_jax.policy import WARM_HOURS
 from protorail_jax.settings import SiteOptions
+from protorail_jax.simulator.batching import round_size
 from protorail_jax.telemetry.trace import HOURS_PER_WEEK, Fleet, Trace
 
 LEAST_TRAINING_HOURS = WARM_HOURS + 12
@@ -82,13 +83,15 @@ def split_clusters(fleet: Fleet, most_live: int) -> list[np.ndarray]:
     return clusters
 
 
-def cluster_fleet(fleet: Fleet, members: np.ndarray, alone: bool) -> Fleet:
-    """The members' fleet. Among several clusters it gains VMs that never run, so that few sizes compile."""
-    if alone:
-        return fleet
-    spare = -len(members) % max((1 << len(members).bit_length()) // 8, 32)
-    padded = fleet.select(np.pad(members, (0, spare), mode="edge"))
+def padded_fleet(fleet: Fleet, members: np.ndarray, vms: int) -> Fleet:
+    """The members' fleet, filled up to `vms` with VMs that never run."""
+    padded = fleet.select(np.pad(members, (0, vms - len(members)), mode="edge"))
     for series in padded:
         if np.ndim(series) == 2:
             series[len(members) :] = 0
     return padded
+
+
+def cluster_fleet(fleet: Fleet, members: np.ndarray, alone: bool) -> Fleet:
+    """The members' fleet. Among several clusters it is padded, so that few sizes compile."""
+    return fleet if alone else padded_fleet(fleet, members, round_size(len(members)))

@@ -1,8 +1,9 @@
-"""The jitted replay of many hours, vmapped over lanes: seeds at caution settings."""
+"""The jitted replay of many hours, vmapped over C clusters and over lanes: seeds at caution settings."""
 
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -85,4 +86,9 @@ def _replay_lane(lane: Lane, inputs: Inputs, mode: Mode) -> Replayed:
 
 @jit_small_steps(static="mode", matmuls=False)
 def replay_lanes(lanes: Lane, inputs: Inputs, mode: Mode) -> Replayed:
-    return sharded_vmap(functools.partial(_replay_lane, mode=mode))(lanes, inputs)
+    """Every lane on every cluster. `inputs` and the result have a leading axis C."""
+    one_cluster = functools.partial(sharded_vmap(functools.partial(_replay_lane, mode=mode)), lanes)
+    if len(inputs.floor) > 1:
+        return jax.vmap(one_cluster)(inputs)
+    # Under vmap even one cluster's queue length is a loop bound for each element, which is slower.
+    return jax.tree.map(lambda field: field[None], one_cluster(jax.tree.map(lambda field: field[0], inputs)))

@@ -13,6 +13,8 @@ from protorail_jax.telemetry.trace import Array
 RELIEF_TOLERANCE = 0.03
 # A drain starts only if the other hosts keep this share of a host free, or relief would soon undo it.
 DRAIN_SLACK = 0.25
+# Drains leave this much of a day's moves in hand. Load rises in an hour, and relief then needs many at once.
+RELIEF_RESERVE_HOURS = 21
 _HUGE = 2**30
 
 
@@ -57,11 +59,12 @@ def evict_for_memory(placed: Placed, vms: Load, limits: Limits) -> Placed:
     return lax.while_loop(lambda placed: jnp.any(placed.hosts.memory > limits.memory), evict, placed)
 
 
-def rebalance(placed: Placed, vms: Load, limits: Limits, allowance: Array) -> Placed:
+def rebalance(placed: Placed, vms: Load, limits: Limits, allowance: Array, drain_allowance: Array) -> Placed:
     """Relieves the most over-reserved host, or else drains the host with the fewest VMs, one move at a time.
 
     A drain takes the smallest VMs first, which adds little load elsewhere before the host is really saved.
-    Stops at `allowance` moves in the hour, or when the next move has nowhere to go. Only relief opens hosts.
+    Stops at `allowance` moves in the hour, or when the next move has nowhere to go. Drains stop sooner, at
+    `drain_allowance`. Only relief opens hosts.
     """
     size = committed(vms, limits)
     tolerance = (RELIEF_TOLERANCE * limits.cpu).astype(jnp.int32)
@@ -85,7 +88,8 @@ def rebalance(placed: Placed, vms: Load, limits: Limits, allowance: Array) -> Pl
         vm = _smallest_that_covers(size, placed.host == source, jnp.where(relieve, excess.max(), 0))
         load = load_of(vms, vm)
         target = choose_host(placed.hosts, load, limits, barred=source)
-        wanted = relieve | (drainable.any() & (target != NO_HOST) & in_use[target])
+        drain = drainable.any() & (placed.moves < drain_allowance) & (target != NO_HOST) & in_use[target]
+        wanted = relieve | drain
         return _move(placed, vm, load, target, wanted), wanted
 
     return lax.while_loop(lambda carry: carry[1] & (carry[0].moves < allowance), move_one, (placed, True))[0]

@@ -10,6 +10,8 @@ from protorail_jax.simulator.packing import NO_HOST, HostSwing, Limits, Load, co
 from protorail_jax.telemetry.trace import HOURS_PER_DAY, Array
 
 MOVE_UNITS = HOURS_PER_DAY * 1000  # the budget counts in these parts of a move, so that it accrues exactly
+# A day's budget and the next hour's must fit int32, so at most about 3,500 moves accrue in an hour.
+_MOST_ACCRUED = 2**31 // (HOURS_PER_DAY + 1)
 
 
 class Site(NamedTuple):
@@ -106,13 +108,15 @@ def step(
 
     budget = cluster.move_budget
     if sticky:
-        accrued = jnp.round(site.moves_per_mille * live.sum()).astype(jnp.int32)
+        accrued = jnp.minimum(jnp.round(site.moves_per_mille * live.sum()).astype(jnp.int32), _MOST_ACCRUED)
         budget += accrued
         placed = placed._replace(count=placed.count + totals(jnp.ones_like(chosen), chosen, capacity))
-        placed = mover.rebalance(placed, vms, limits, budget // MOVE_UNITS)
         # Unspent moves keep for a day: a platform cannot make a week's migrations in one hour.
-        days_worth = accrued * HOURS_PER_DAY
-        budget = jnp.minimum(budget - placed.moves * MOVE_UNITS, jnp.maximum(days_worth, MOVE_UNITS))
+        most_kept = jnp.maximum(accrued * HOURS_PER_DAY, MOVE_UNITS)
+        # A small cluster saves up only a few moves, and one of them must be free for drains.
+        in_hand = jnp.minimum(accrued * mover.RELIEF_RESERVE_HOURS, most_kept - MOVE_UNITS) // MOVE_UNITS
+        placed = mover.rebalance(placed, vms, limits, budget // MOVE_UNITS, budget // MOVE_UNITS - in_hand)
+        budget = jnp.minimum(budget - placed.moves * MOVE_UNITS, most_kept)
     repacked = jnp.sum(hour.clear & live & (cluster.host != NO_HOST) & (placed.host != cluster.host))
 
     over = totals(hour.used, placed.host, capacity) - site.hot

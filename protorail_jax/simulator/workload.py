@@ -11,8 +11,12 @@ from protorail_jax.telemetry.trace import HOURS_PER_WEEK, Array, Fleet
 BURST_FACTORS = 5
 BURST_REFRESH_HOURS = 6
 BURST_UNITS_PER_CORE = 16
+MOST_BURST_UNITS = 1024  # for a whole host, so that products fit the packer's keys
 # Any VM may wake up, so a share of its size counts as bursting with every other VM.
 DORMANT_SHARE = 0.1
+# A burst that was rare last week barely shows in a covariance, so a share of the week's peak counts too.
+PEAK_SHARE = 0.5
+LARGE_SHARE = 0.2  # of a host's cores; a larger VM may fit nowhere if it comes late
 
 
 def millicores(cores: Array) -> np.ndarray:
@@ -39,15 +43,22 @@ def new_periods(hours: np.ndarray, period_hours: int) -> np.ndarray:
     return np.diff((hours - hours[0]) // period_hours, prepend=-1) > 0
 
 
-def burst_signatures(fleet: Fleet, hours: np.ndarray) -> np.ndarray:
-    """[T, V, D] int32, from the week before: two VMs' dot product is about the covariance of their use."""
-    signatures = np.zeros((len(hours), len(fleet.live), BURST_FACTORS + 1), np.float32)
-    for t, refresh in enumerate(new_periods(hours, BURST_REFRESH_HOURS)):
+def burst_signatures(fleet: Fleet, hours: np.ndarray, site: SiteOptions) -> np.ndarray:
+    """[T, V, D] int32, from the week before: two VMs' dot product is how much they load a host together.
+
+    It is the mean product of their use, plus terms for their peaks and sizes.
+    """
+    signatures = np.zeros((len(hours), len(fleet.live), BURST_FACTORS + 3), np.float32)
+    for t, (hour, refresh) in enumerate(zip(hours, new_periods(hours, BURST_REFRESH_HOURS), strict=True)):
         if refresh:
-            _, factors, _ = comovement(fleet, hours[t], HOURS_PER_WEEK, BURST_FACTORS)
-        signatures[t, :, 1:] = factors * fleet.live[:, hours[t], None]
+            mean, factors, _ = comovement(fleet, hour, HOURS_PER_WEEK, BURST_FACTORS)
+            peak = fleet.cpu[:, max(hour - HOURS_PER_WEEK, 0) : hour].max(axis=1, initial=0)
+            seen = np.column_stack([PEAK_SHARE * peak * fleet.vcpus[:, hour], mean, factors])
+        signatures[t, :, 1:] = seen * fleet.live[:, hour, None]
     signatures[..., 0] = DORMANT_SHARE * fleet.vcpus[:, hours].T
-    return np.rint(signatures * BURST_UNITS_PER_CORE).astype(np.int32)
+    return np.rint(signatures * min(BURST_UNITS_PER_CORE, MOST_BURST_UNITS / site.host_cores)).astype(
+        np.int32
+    )
 
 
 def _queues(
@@ -66,10 +77,10 @@ def _queues(
     return queue, position
 
 
-def spread_priority(requested: np.ndarray, burst: np.ndarray) -> np.ndarray:
-    """Large VMs first, and bursty ones first among them, in classes a factor of two wide."""
-    swing = np.sqrt(np.square(burst[..., 1:], dtype=np.float32).sum(axis=-1))
-    return np.floor(np.log2(1 + requested / 1000)) * 32 + np.floor(np.log2(1 + swing))
+def spread_priority(requested: np.ndarray, burst: np.ndarray, site: SiteOptions) -> np.ndarray:
+    """Large VMs first, then the longest signatures, in classes a fifth wide that the seed orders."""
+    length = np.sqrt(np.square(burst, dtype=np.float32).sum(axis=-1))
+    return 256 * (requested > millicores(LARGE_SHARE * site.host_cores)) + np.floor(4 * np.log2(1 + length))
 
 
 def hours_of(fleet: Fleet, hours: np.ndarray, site: SiteOptions, seeds: tuple[int, ...]) -> Hour:
@@ -78,8 +89,8 @@ def hours_of(fleet: Fleet, hours: np.ndarray, site: SiteOptions, seeds: tuple[in
     requested = np.where(live, np.maximum(millicores(vcpus), 1), 0)
     clear = new_periods(hours, site.period_hours) if site.placement == "repack" else hours == hours[0]
     waiting = live & (clear[:, None] | ~np.roll(live, 1, axis=0))
-    burst = burst_signatures(fleet, hours) if site.packer == "spread" else None
-    priority = np.zeros(live.shape) if burst is None else spread_priority(requested, burst)
+    burst = burst_signatures(fleet, hours, site) if site.packer == "spread" else None
+    priority = np.zeros(live.shape) if burst is None else spread_priority(requested, burst, site)
     queue, queue_position = _queues(waiting, priority, seeds)
     return Hour(
         requested=requested,

@@ -10,6 +10,7 @@ from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
 from protorail_jax.simulator.control import GAIN
 from protorail_jax.simulator.lanes import Lane
+from protorail_jax.simulator.mover import RELIEF_RESERVE_HOURS
 from protorail_jax.simulator.sweep import Scenario, sweep
 from protorail_jax.telemetry.trace import Fleet
 
@@ -67,8 +68,8 @@ def test_agrees_exactly_with_the_plain_reference(case, setting):
     replayed = placed(fleet, TEST_HOURS, site, forecast, LANES)
     spreading = {}
     if site.packer == "spread":
-        burst = workload.burst_signatures(fleet, TEST_HOURS)
-        priority = workload.spread_priority(workload.millicores(fleet.vcpus[:, TEST_HOURS].T), burst)
+        burst = workload.burst_signatures(fleet, TEST_HOURS, site)
+        priority = workload.spread_priority(workload.millicores(fleet.vcpus[:, TEST_HOURS].T), burst, site)
         spreading = {"burst": burst, "priority": priority}
     for lane, (seed, caution) in enumerate(zip(LANES.seed, LANES.caution, strict=True)):
         rate = np.float32(forecast.rate(np.float32(caution)))
@@ -116,12 +117,39 @@ def test_host_slots_grow_when_packing_wastes_more_than_expected():
     assert (placed(fleet, TEST_HOURS, site, Forecast(1.0, 0.0), LANES).outcome.hosts == VMS).all()
 
 
-def test_the_mover_consolidates_within_its_budget():
+def test_the_mover_consolidates_within_its_budget_and_keeps_moves_for_relief():
     fleet, site = fleet_of(np.zeros((VMS, HOURS)), 4), dataclasses.replace(SITE, moves_per_day=0.3)
-    rates = np.where(TEST_HOURS[:, None] == TEST_HOURS[0], 1.0, np.full(VMS, 0.1))
-    outcome = placed(fleet, TEST_HOURS, site, Forecast(rates, 0.0), LANES).outcome
-    assert (outcome.hosts[:, 0] == 14).all() and (outcome.hosts[:, -1] <= 10).all()
-    assert (outcome.moves.cumsum(axis=1) <= 0.3 * VMS / 24 * (1 + np.arange(len(TEST_HOURS)))).all()
+    hours = np.arange(HOURS)
+    rates = np.where((hours == 0) | (hours == HOURS - 1), 1.0, np.full((VMS, 1), 0.1)).T
+    outcome = placed(fleet, hours, site, Forecast(rates, 0.0), LANES).outcome
+    assert (outcome.hosts[:, 0] == 14).all() and (outcome.hosts[:, -2] <= 10).all()
+    assert (outcome.moves.cumsum(axis=1) <= 0.3 * VMS / 24 * (1 + hours)).all()
+    assert (outcome.moves[:, -1] >= 10).all()  # of a day's 12, when every rate jumps
+
+
+def test_a_large_cluster_with_the_largest_move_budget_keeps_its_reserve_and_then_drains():
+    hours, site = np.arange(30), SiteOptions(moves_per_day=24)
+    fleet = fleet_of(np.zeros((5000, len(hours))), 0.1)
+    rates = np.where(hours == 0, 1.0, 0.6)[:, None]
+    outcome = placed(fleet, hours, site, Forecast(rates, 0.0), Lane(*(field[:1] for field in LANES))).outcome
+    assert not outcome.moves[0, :RELIEF_RESERVE_HOURS].any()
+    assert outcome.hosts[0, [0, -1]].tolist() == [13, 8]  # 500 and 300 cores, at 40.8 a host
+
+
+@pytest.mark.parametrize("moves_a_day", [0.5, 1.2, 1.9, 2.5])
+def test_a_cluster_with_few_moves_still_drains(moves_a_day):
+    fleet, hours = fleet_of(np.zeros((VMS, HOURS)), 4), np.arange(HOURS)
+    site = dataclasses.replace(SITE, moves_per_day=moves_a_day / VMS)
+    rates = np.where(hours[:, None] == 0, 1.0, np.full(VMS, 0.1))
+    assert (placed(fleet, hours, site, Forecast(rates, 0.0), LANES).outcome.hosts[:, -1] < 14).all()
+
+
+def test_spreading_on_huge_hosts_is_that_on_small_ones_scaled_up():
+    cpu, hosts = np.random.default_rng(0).random((VMS, HOURS)), []
+    for scale in (1, 16):
+        site = dataclasses.replace(SITE, placement="repack", packer="spread", host_cores=64 * scale)
+        hosts.append(placed(fleet_of(cpu, 64 * scale), TEST_HOURS, site, Forecast(0.0625, 0.0), LANES).host)
+    np.testing.assert_array_equal(*hosts)
 
 
 def test_spreading_keeps_vms_that_burst_together_apart():

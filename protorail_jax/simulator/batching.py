@@ -1,0 +1,74 @@
+"""How much one call replays: which clusters share it, at what padded size, and on how many lanes."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+# On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
+CPU_LANES = 32
+CPU_BATCH_VMS = 256
+CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap only slows them
+ACCELERATOR_LANES = 256
+ACCELERATOR_BATCH_BYTES = 2**30  # for one policy; up to eight are replayed at once
+# Compiling the forecasts and the replay for one more size takes about as long as replaying so many VMs.
+CPU_VMS_A_COMPILATION = 1000
+ACCELERATOR_VMS_A_COMPILATION = 10_000
+
+
+class Plan(NamedTuple):
+    """The clusters of one call."""
+
+    clusters: np.ndarray  # their indices
+    vms: int  # that each is padded to
+    width: int  # C of the call, which copies of the last cluster fill
+
+
+def round_size(vms: int) -> int:
+    """Rounds up to a multiple of 32, and to one of four sizes in each doubling."""
+    return vms + -vms % max((1 << vms.bit_length()) // 8, 32)
+
+
+def padded_sizes(sizes: Sequence[int]) -> np.ndarray:
+    """[C] round sizes. Clusters take the next larger one in use where that costs less than compiling."""
+    most_spare = CPU_VMS_A_COMPILATION if jax.default_backend() == "cpu" else ACCELERATOR_VMS_A_COMPILATION
+    rounded = [round_size(size) for size in sizes]
+    padded: dict[int, int] = {}
+    larger = max(rounded)
+    for size, count in sorted(collections.Counter(rounded).items(), reverse=True):
+        if count * (larger - size) > most_spare:
+            larger = size
+        padded[size] = larger
+    return np.array([padded[size] for size in rounded])
+
+
+def most_clusters(vms: int, hours: int, seeds: int) -> int:
+    """How many clusters of this padded size one call may hold."""
+    if jax.default_backend() == "cpu":
+        return CPU_BATCH_VMS // vms if vms <= CPU_LARGEST_BATCHED else 1
+    # Words for a VM: queues and rates by seed, and at most 20 others, in each hour; about 20 in each lane.
+    words = hours * (4 * seeds + 20) + 20 * min(21 * seeds, ACCELERATOR_LANES)
+    return max(ACCELERATOR_BATCH_BYTES // (4 * words * vms), 1)
+
+
+def plan_batches(sizes: Sequence[int], hours: int, seeds: int) -> list[Plan]:
+    """Deals clusters of these sizes into calls. All calls for one padded size have one shape."""
+    if len(sizes) == 1:
+        return [Plan(np.arange(1), sizes[0], 1)]
+    # Clusters of like size have queues of like length, and a call waits for its longest.
+    padded, by_size, plans = padded_sizes(sizes), np.argsort(sizes, kind="stable"), []
+    for vms in map(int, np.unique(padded)):
+        alike = by_size[padded[by_size] == vms]
+        calls = np.array_split(alike, -(-len(alike) // most_clusters(vms, hours, seeds)))
+        plans += [Plan(clusters, vms, len(calls[0])) for clusters in calls]
+    return plans
+
+
+def lanes_a_call(lanes: int) -> int:
+    """Even shares of `lanes`, rounded up so that calibration and the test mostly compile once."""
+    most, step = (CPU_LANES, 8) if jax.default_backend() == "cpu" else (ACCELERATOR_LANES, 32)
+    devices = jax.local_device_count()
+    calls = -(-lanes // (most * devices))
+    return -(-lanes // (calls * step * devices)) * step * devices

@@ -1,0 +1,39 @@
+"""The branches that an accelerator takes, run on whatever device is here."""
+
+import jax
+import numpy as np
+import pytest
+
+from protorail_jax.baselines.percentile import VPA
+from protorail_jax.evaluation import stage
+from protorail_jax.evaluation.calibration import grid_lanes
+from protorail_jax.policy import Task
+from protorail_jax.settings import SiteOptions
+from protorail_jax.simulator import lanes, sweep
+from protorail_jax.telemetry.synthetic import synthetic_trace
+
+
+@pytest.mark.parametrize(("placement", "packer"), [("repack", "best_fit"), ("sticky", "spread")])
+def test_they_give_the_same_replay_and_lower_for_cuda_and_tpu(monkeypatch, placement, packer):
+    fleet, calls = synthetic_trace(140, days=3).fleet, []
+    task = Task(SiteOptions(host_cores=16, placement=placement, packer=packer, max_cluster_vms=80))
+    entries = {"vpa": stage.Entry(VPA, None, grid_lanes(np.linspace(0.5, 2, 8), 1), (0.5, 2))}
+
+    def play():
+        return stage.play(entries, fleet, np.arange(48, 72), task, "vm")["vpa"].outcome
+
+    def recorded(*arguments):
+        calls.append(arguments)
+        return lanes.replay_lanes(*arguments)
+
+    expected = play()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(sweep, "replay_lanes", recorded)
+    for name, values in play()._asdict().items():
+        np.testing.assert_allclose(values, getattr(expected, name), rtol=1e-5, err_msg=name)
+
+    *arrays, mode = calls[0]
+    assert len(arrays[1].floor) == 2  # both clusters in one call
+    replay = jax.jit(lambda *arrays: lanes.replay_lanes(*arrays, mode))
+    program = jax.export.export(replay, platforms=["cuda", "tpu"])(*arrays).mlir_module()
+    assert "custom_call" not in program and "xla_cpu" not in program  # no host callback, no CPU kernel
