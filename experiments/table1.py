@@ -3,7 +3,7 @@
     protorail experiment --config=experiments/table1.py --data=bitbrains_faststorage.parquet \\
         --placement=repack --out=runs/table1
 
-Cost: 7 CPU-minutes and 1.9 GB on that trace; 5 CPU-minutes on the synthetic fleet; 3 with --quick.
+Cost: 3 CPU-minutes and 1.7 GB on that trace, and about as much on the synthetic fleet or with --quick.
 """
 
 from protorail_jax import files

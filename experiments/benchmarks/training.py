@@ -1,6 +1,7 @@
 """Training `protorail`, all seeds at once, against the same model in eager PyTorch, seed after seed."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -68,7 +69,10 @@ class TorchModel(torch.nn.Module):
 def _train_torch(model: TorchModel, examples: Examples, host: HostLoss, steps: int) -> TorchModel:
     trainer = model.trainer
     summary, target, size, ranked, count, pool = examples[:6]
-    parts = [{"params": [*model.kernels, *model.biases]}, {"params": list(model.head), "weight_decay": 0.0}]
+    parts: list[dict[str, Any]] = [
+        {"params": [*model.kernels, *model.biases]},
+        {"params": list(model.head), "weight_decay": 0.0},
+    ]
     optimiser = torch.optim.AdamW(parts, betas=(0.9, 0.99), weight_decay=trainer.weight_decay, fused=True)
     groups = trainer.batch_size // host.group_size
     for step in range(steps):
@@ -76,8 +80,12 @@ def _train_torch(model: TorchModel, examples: Examples, host: HostLoss, steps: i
         entity = ranked[time, (torch.rand(len(time)) * count[time]).long()]
         noise = (2 * torch.rand(groups, summary.shape[-1]) - 1) * 3**0.5 * host.feature_noise
         observed = summary[time, entity] + noise.repeat_interleave(host.group_size, dim=0)
+        any_time = pool[torch.randint(len(pool), (groups,))] // size.shape[1]
+        surprised = (torch.rand(groups) < host.surprise).repeat_interleave(host.group_size)
+        met = any_time.repeat_interleave(host.group_size)
+        met = torch.where(surprised & (size[met, entity] > 0), met, time)
         optimiser.zero_grad()
-        model.loss(observed, target[time, entity], size[time, entity], host).backward()
+        model.loss(observed, target[met, entity], size[time, entity], host).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         for part in optimiser.param_groups:
             part["lr"] = trainer.learning_rate * (0.55 + 0.45 * math.cos(math.pi * step / trainer.steps))

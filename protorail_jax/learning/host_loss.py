@@ -5,10 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from protorail_jax.learning.examples import Batch, Examples, draw, take
 from protorail_jax.learning.objectives import Objective
+from protorail_jax.policy import Task
 from protorail_jax.telemetry.trace import Array
+
+PRICE_AT_ONE_PERCENT = 12.0
+# A VM that stays on its host lives through all its hours there, and should cover about four in five.
+STICKY_COVER = 5.0
+PRICE_RANGE = (STICKY_COVER, 200.0)  # any lower, and that cover would take over 100% of surprises
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,34 +25,43 @@ class HostLoss(Objective):
     At the optimum about one group in `price` overflows. Calibration does the rest of the way to the budget.
     """
 
-    price: float = 50.0
+    price: float = PRICE_AT_ONE_PERCENT
     # Fewer VMs than a host holds: hosts of a few large VMs are the ones that overflow.
     group_size: int = 16
     softness: float = 0.04  # width of the softplus, in mean VM sizes
     # A few weeks hold few bursts, which a network would learn by heart. The noise is the same
     # for a whole group, since independent noise would cancel in its sum.
     feature_noise: float = 0.15
-    # A placement that stays must also suit the hours after it: a group's usage is drawn from so many.
-    stay_steps: int = 1
+    stay_steps: int = 1  # a rate holds for so many, and a group's usage is drawn from one of them
+    # This share of the groups get their usage from any hour at all. Without it the model is too sure that
+    # an idle VM stays idle, and no multiple of a rate near 0 covers the burst.
+    surprise: float = 0.15
+
+    @classmethod
+    def for_task(cls, task: Task) -> "HostLoss":
+        """A smaller budget makes overflow dearer, and a sticky placement meets more surprises."""
+        price = float(np.clip(PRICE_AT_ONE_PERCENT * (0.01 / task.risk) ** 0.5, *PRICE_RANGE))
+        least_surprise = STICKY_COVER / price if task.site.placement == "sticky" else 0.0
+        return cls(price, stay_steps=task.site.period_hours, surprise=max(cls.surprise, least_surprise))
 
     def batch(self, examples: Examples, key: Array, count: int) -> Batch:
-        time_key, member_key, noise_key, stay_key = jax.random.split(key, 4)
+        time_key, member_key, noise_key, usage_key = jax.random.split(key, 4)
         groups = max(count // self.group_size, 1)
 
         def for_members(values: Array) -> Array:
             return jnp.repeat(values, self.group_size, axis=0)
 
-        time = for_members(draw(examples, time_key, groups)[0])
+        now, any_time = draw(examples, time_key, 2 * groups)[0].reshape(2, groups)
+        time = for_members(now)
         rank = (jax.random.uniform(member_key, time.shape) * examples.ranked_count[time]).astype(jnp.int32)
         batch = take(examples, time, examples.ranked[time, rank])
 
         noise = jax.random.uniform(noise_key, (groups, examples.summary.shape[-1]), minval=-1, maxval=1)
         summary = batch.observation.summary + 3**0.5 * self.feature_noise * for_members(noise)
-        ahead = (jax.random.uniform(stay_key, (groups,)) * self.stay_steps).astype(jnp.int32)
-        later = jnp.minimum(time + for_members(ahead), len(examples.target) - 1)
-        target = jnp.where(
-            examples.size[later, batch.entity] > 0, examples.target[later, batch.entity], batch.target
-        )
+        into_stay, luck = jax.random.uniform(usage_key, (2, groups))
+        soon = jnp.minimum(now + (into_stay * self.stay_steps).astype(jnp.int32), len(examples.target) - 1)
+        met = for_members(jnp.where(luck < self.surprise, any_time, soon)), batch.entity
+        target = jnp.where(examples.size[met] > 0, examples.target[met], batch.target)
         return batch._replace(observation=batch.observation._replace(summary=summary), target=target)
 
     def loss(self, state: Any, logits: Array, batch: Batch, gate: Array) -> Array:

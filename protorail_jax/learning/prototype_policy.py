@@ -20,7 +20,6 @@ from protorail_jax.policy import Forecast, Policy, Task, is_warm, scaled
 from protorail_jax.settings import ModelOptions
 from protorail_jax.telemetry.trace import Fleet
 
-STICKY_STAY_HOURS = 24  # a VM that stays on its host lives through its whole day there
 TRANSFORMER_LEARNING_RATE = 0.002  # at 0.01 it learns little more than a static rate
 
 
@@ -43,15 +42,13 @@ def vm_encoder(name: str) -> Encoder:
 
 
 def objective_for(name: str, task: Task) -> objectives.Objective:
-    if name == "host":
-        stay = STICKY_STAY_HOURS if task.site.placement == "sticky" else 1
-        return HostLoss(stay_steps=max(stay, task.site.period_hours))
-    per_vm = {
+    by_name = {
+        "host": HostLoss.for_task(task),
         "cross_entropy": objectives.CrossEntropy(),
         "expectile": objectives.Expectile(),
         "quantile": objectives.Quantile(by_size=True),
     }
-    return per_vm[name]
+    return by_name[name]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +73,11 @@ OURS = Recipe(
     "host",
     steps=1500,
     batch_size=768,
-    learning_rate=0.01,
+    learning_rate=0.007,
     w1=0.003,
     w2=0.0003,
     w3=0.003,
-    weight_decay=0.01,
+    weight_decay=0.1,
     refit_share=0.5,
 )
 

@@ -8,6 +8,7 @@ import pytest
 from protorail_jax.learning import inference, losses, objectives, vm_examples
 from protorail_jax.learning.examples import make_examples
 from protorail_jax.learning.host_loss import HostLoss
+from protorail_jax.learning.losses import Terms
 from protorail_jax.learning.prototype_policy import vm_encoder
 from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
 from protorail_jax.model import features, prototypes
@@ -85,7 +86,7 @@ def trained_rates(trainer, examples, seeds=(0,)):
         (objectives.Quantile(level=0.9), 0.54),
         (objectives.Expectile(level=0.9), 0.45),  # 0.6 × 3 / (3 + 1)
         # The mean of 16 is about normal with deviation 0.6 / √(12 × 16), and 1 group in 50 overflows.
-        (HostLoss(), 0.3 + 2.054 * 0.6 / np.sqrt(12 * 16)),
+        (HostLoss(price=50), 0.3 + 2.054 * 0.6 / np.sqrt(12 * 16)),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -94,6 +95,18 @@ def test_each_objective_reaches_its_closed_form_optimum_on_uniform_usage(objecti
     examples = make_examples(np.zeros((200, 200, 2), np.float32), usage, np.ones((200, 200)))
     trainer = Trainer(SummaryEncoder(width=4), objective, steps=400, batch_size=1024, learning_rate=0.02)
     assert trained_rates(trainer, examples)[0].mean() == pytest.approx(optimum, abs=0.015)
+
+
+def test_surprises_make_an_idle_vm_reserve_for_its_bursts_once_they_outweigh_the_price():
+    # All VMs are busy in every other hour, and a feature foretells it. Surprises make an idle hour busy
+    # with probability surprise / 2, which is worth covering when that times the price passes 1.
+    busy = np.broadcast_to(np.arange(200)[:, None] % 2, (200, 32))
+    examples = make_examples(np.float32(busy[..., None]), 0.1 + 0.5 * busy, np.ones(busy.shape))
+    for surprise, idle_rate in ((0.1, 0.1), (0.4, 0.6)):
+        objective = HostLoss(price=10, surprise=surprise, feature_noise=0)
+        trainer = Trainer(SummaryEncoder(width=16), objective, Terms(0, 0, 0, 1), steps=400, batch_size=1024)
+        rates = trained_rates(trainer, examples)[0][0]
+        np.testing.assert_allclose([rates[0].mean(), rates[1].mean()], [idle_rate, 0.6], atol=0.03)
 
 
 @pytest.mark.parametrize("name", ENCODERS)

@@ -143,7 +143,7 @@ def test_hosts_at_risk_is_the_better_of_hindsight_and_a_calibrated_run_within_bu
     [
         ("protorail", "transformer", None, 0.002),
         ("protorail", "transformer", 0.01, 0.01),
-        ("protorail", "lstm", None, 0.01),
+        ("protorail", "lstm", None, 0.007),
         ("protorail_ail", "transformer", None, 0.001),
     ],
 )
