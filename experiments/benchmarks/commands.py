@@ -51,6 +51,12 @@ def measure(quick: bool, data: str | None = None) -> list[Row]:
         rows = [
             _command("backtest, synthetic", *backtest, cache=cache),
             _command("backtest, synthetic, again with the cache", *backtest, cache=cache),
+            _command(
+                "backtest, 2,000 synthetic VMs in clusters of 20",
+                *backtest,
+                "--synthetic_vms=2000",
+                "--max_cluster_vms=20",
+            ),
         ]
         if data:
             rows.append(_command("backtest, --data", *backtest, f"--data={data}"))

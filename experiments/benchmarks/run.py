@@ -2,12 +2,14 @@
 
     python -m experiments.benchmarks.run [--data=TRACE] [--only=best_fit,training] [--quick]
 
-It needs experiments/benchmarks/requirements.txt and a quiet machine, and takes about 20 minutes on two cores.
+It needs experiments/benchmarks/requirements.txt and a quiet machine, and takes about 25 minutes on two cores.
 """
 
 import importlib
 import os
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -16,32 +18,43 @@ from absl import app, flags, logging
 
 from protorail_jax.files import write_csv
 
-# Commands come first, while this process is small.
+# Commands come first, while this process is small and has left the accelerator to them.
 SUITES = {
     "commands": ("commands", "measure"),
     "large": ("commands", "measure_large"),
+    "agreement": ("agreement", "measure"),
     "best_fit": ("best_fit", "measure"),
     "training": ("training", "measure"),
     "ingestion": ("ingestion", "measure"),
 }
+READ_DATA = ("commands", "agreement")
 ONLY = flags.DEFINE_list("only", list(SUITES), "The suites to run")
-DATA = flags.DEFINE_string("data", None, "A real trace for the `commands` suite")
+DATA = flags.DEFINE_string("data", None, "A real trace for the `commands` and `agreement` suites")
 QUICK = flags.DEFINE_bool("quick", False, "Tiny sizes, to see that everything runs")
 OUT = flags.DEFINE_string("out", "runs/benchmarks", "The folder for one CSV a suite")
 flags.register_validator("only", lambda names: set(names) <= set(SUITES), f"choose from {', '.join(SUITES)}")
 
 
+def _device_kind() -> str:
+    """Asked in a process of its own: one that has opened an accelerator keeps it, or most of its memory."""
+    program = "import jax; print(jax.devices()[0].device_kind)"
+    return subprocess.check_output([sys.executable, "-c", program], text=True).strip()
+
+
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {jax.devices()[0].device_kind}, jax {jax.__version__}"
+        f"{platform.machine()}, {os.cpu_count()} cores, {_device_kind()}, jax {jax.__version__}", flush=True
     )
     for name in (name for name in SUITES if name in ONLY.value):
         module, function = SUITES[name]
         measure = getattr(importlib.import_module(f"experiments.benchmarks.{module}"), function)
-        table = pd.DataFrame(measure(QUICK.value, DATA.value) if name == "commands" else measure(QUICK.value))
+        rows = measure(QUICK.value, DATA.value) if name in READ_DATA else measure(QUICK.value)
+        table = pd.DataFrame(rows)
         write_csv(Path(OUT.value) / f"{name}.csv", table)
         print(table.to_string(index=False, float_format="{:.4g}".format, na_rep=""), flush=True)
+        if unequal := [row["benchmark"] for row in rows if row.get("must_be_equal") and row["differing"]]:
+            sys.exit(f"FAILED: these must be exactly equal, and are not: {'; '.join(unequal)}.")
 
 
 if __name__ == "__main__":
