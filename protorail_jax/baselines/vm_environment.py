@@ -16,7 +16,7 @@ from protorail_jax.learning.examples import Examples
 from protorail_jax.policy import MIN_RATE
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import replay, workload
-from protorail_jax.simulator.packing import NO_HOST, totals
+from protorail_jax.simulator.hosts import NO_HOST, totals
 from protorail_jax.telemetry.trace import Array, Fleet
 
 AGENTS = 256

@@ -10,7 +10,7 @@ from jax import lax
 from protorail_jax.devices import jit_small_steps, sharded_vmap
 from protorail_jax.simulator import replay
 from protorail_jax.simulator.control import Control, next_caution
-from protorail_jax.simulator.packing import NO_HOST
+from protorail_jax.simulator.hosts import NO_HOST
 from protorail_jax.telemetry.trace import Array
 
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from protorail_jax.simulator.hosts import bits_for
 from protorail_jax.telemetry.trace import Array
 
 FEWEST_LANES = 8  # fewer do not fill a vector
@@ -29,11 +30,6 @@ class Rule(NamedTuple):
     brings: Callable[[Any, Any], Any]  # (a VM of the queue, settings) -> the `vm` that is added to its host
     rows: int = 1  # hosts searched in one step; divides H
     unroll: int = 1  # lanes updated in one step, at most; more take longer to compile
-
-
-def bits_for(capacity: int) -> int:
-    """The low bits of a key, which hold its host's index."""
-    return (capacity - 1).bit_length()
 
 
 def _as_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from protorail_jax.simulator import mover
-from protorail_jax.simulator.packing import NO_HOST, HostSwing, Limits, Load, committed, pack, totals
+from protorail_jax.simulator.hosts import NO_HOST, HostSwing, Limits, Load, committed, totals
+from protorail_jax.simulator.packing import pack
 from protorail_jax.telemetry.trace import HOURS_PER_DAY, Array
 
 MOVE_UNITS = HOURS_PER_DAY * 1000  # the budget counts in these parts of a move, so that it accrues exactly

@@ -13,9 +13,8 @@ from protorail_jax.errors import InputError
 from protorail_jax.policy import Forecast, Task
 from protorail_jax.simulator import batching, workload
 from protorail_jax.simulator.control import Control
+from protorail_jax.simulator.hosts import VARIANCE_UNIT, bits_for
 from protorail_jax.simulator.lanes import Advice, Inputs, Lane, Mode, Replayed, replay_lanes
-from protorail_jax.simulator.lockstep import bits_for
-from protorail_jax.simulator.packing import VARIANCE_UNIT
 from protorail_jax.simulator.replay import Hour
 from protorail_jax.telemetry.trace import Fleet
 

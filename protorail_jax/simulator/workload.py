@@ -3,7 +3,7 @@
 import numpy as np
 
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.packing import Limits
+from protorail_jax.simulator.hosts import Limits
 from protorail_jax.simulator.replay import Hour, Site
 from protorail_jax.telemetry.comovement import comovement
 from protorail_jax.telemetry.trace import HOURS_PER_WEEK, Array, Fleet

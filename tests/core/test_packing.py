@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from protorail_jax.devices import jit_small_steps
+from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
 from protorail_jax.simulator.lockstep import FEWEST_LANES
-from protorail_jax.simulator.packing import NO_HOST, Limits, Load, pack
+from protorail_jax.simulator.packing import pack
 
 CPU, MEMORY, VMS = 1000, 4000, 150
 LIMITS = Limits(np.int32(CPU), np.int32(MEMORY))
