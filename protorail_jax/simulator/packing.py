@@ -1,7 +1,7 @@
 """Packing a queue of VMs: lane by lane, or in lockstep where that is faster."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from protorail_jax.simulator.hosts import (
 )
 from protorail_jax.telemetry.trace import Array
 
+FEWEST_HOSTS_TO_SKIP = 256  # among fewer, finding the full ones costs more than searching them
+
 
 def _pack_lane(hosts: Load, queue: Load, length: Array, limits: Limits, opened: Array) -> tuple[Load, Array]:
     def place(position: Array, carry: tuple[Load, Array]) -> tuple[Load, Array]:
@@ -34,21 +36,44 @@ def _pack_lane(hosts: Load, queue: Load, length: Array, limits: Limits, opened: 
     return lax.fori_loop(0, length, place, (hosts, jnp.full_like(queue.cpu, NO_HOST)))
 
 
-def _best_fit_rule(capacity: int) -> lockstep.Rule:
-    """Orders hosts as `host_keys` does in half the work: each carries its key, free CPU << bits | index."""
-    index_bits = bits_for(capacity)
+class _Keyed(NamedTuple):
+    """Hosts in the form that best-fit searches fastest, or the change that a VM makes to one."""
 
-    def keys(hosts: tuple[Load, Array], vm: tuple[Load, Array], _: Array, limits: Limits) -> Array:
-        (held, key), (brought, _) = hosts, vm
-        left = key - (jnp.minimum(brought.cpu, limits.cpu) << index_bits)
-        out_of_memory = (limits.memory - brought.memory - held.memory) & -(2**31)  # the sign bit
+    key: Array  # free CPU << index bits | index
+    free_memory: Array
+    cpu: Array
+
+
+def _best_fit(hosts: Load, used: Array, queue: Load, length: Array, limits: Limits) -> tuple[Load, Array]:
+    """Orders hosts as `host_keys` does, in half the work."""
+    capacity = hosts.cpu.shape[-1]
+    index_bits = bits_for(capacity)
+    Scales = tuple[Array, Array]  # the CPU limit, and the bits by which the memory limit is larger
+
+    def brings(vm: Load, scales: Scales) -> _Keyed:
+        return _Keyed(-(jnp.minimum(vm.cpu, scales[0] + 1) << index_bits), -vm.memory, vm.cpu)
+
+    def keys(hosts: _Keyed, vm: _Keyed, _: Array, scales: Scales) -> Array:
+        left = hosts.key - (jnp.minimum(vm.cpu, scales[0]) << index_bits)
+        out_of_memory = (hosts.free_memory + vm.free_memory) & -(2**31)  # the sign bit
         return (left | out_of_memory).astype(jnp.uint32)
 
-    def brings(vm: Load, limits: Limits) -> tuple[Load, Array]:
-        return vm, -(jnp.minimum(vm.cpu, limits.cpu + 1) << index_bits)
+    # By the scarcer resource, since by CPU alone a host that is out of memory would look roomy.
+    def room(hosts: _Keyed, scales: Scales) -> Array:
+        return jnp.minimum(hosts.key >> index_bits, hosts.free_memory >> scales[1])
 
+    def need(vm: _Keyed, scales: Scales) -> Array:
+        return jnp.minimum(jnp.minimum(vm.cpu, scales[0]), -vm.free_memory >> scales[1])
+
+    bound = lockstep.Bound(room, need) if capacity >= FEWEST_HOSTS_TO_SKIP else None
     # At 32 rows, LLVM may no longer vectorise the search.
-    return lockstep.Rule(keys, brings, rows=math.gcd(capacity, 16), unroll=4)
+    rule = lockstep.Rule(keys, brings, rows=math.gcd(capacity, 16), unroll=8, bound=bound)
+    scales = limits.cpu, 31 - lax.clz(jnp.maximum(limits.memory // limits.cpu, 1))
+    # Any host over the limit counts as over by one, so that no key overflows.
+    key = jnp.maximum(limits.cpu[:, None] - hosts.cpu, -1) << index_bits | jnp.arange(capacity)
+    keyed = _Keyed(key, limits.memory[:, None] - hosts.memory, hosts.cpu)
+    keyed, chosen = lockstep.pack(rule, keyed, used, queue, length, scales)
+    return Load(keyed.cpu, limits.memory[:, None] - keyed.free_memory), chosen
 
 
 @sequential_vmap  # under one more vmap, the kernel's updates would become scatters
@@ -60,11 +85,7 @@ def _pack_lanes(hosts: Load, queue: Load, length: Array, limits: Limits, opened:
     loaded = sum(field.reshape(-1, capacity).any(axis=0) for field in jax.tree.leaves(hosts))
     used = jnp.where(loaded, index + 1, 0).max()
     if hosts.burst is None:
-        # Any host over the limit counts as over by one, so that no key overflows.
-        key = jnp.maximum(limits.cpu[:, None] - hosts.cpu, -1) << index_bits | index
-        rule = _best_fit_rule(capacity)
-        (hosts, _), chosen = lockstep.pack(rule, (hosts, key), used, queue, length, limits)
-        return hosts, chosen
+        return _best_fit(hosts, used, queue, length, limits)
 
     def keys(hosts: Load, vm: Load, index: Array, settings: tuple[Limits, Array]) -> Array:
         limits, opened = settings

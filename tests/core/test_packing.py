@@ -7,7 +7,7 @@ import pytest
 from protorail_jax.devices import jit_small_steps
 from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
 from protorail_jax.simulator.lockstep import FEWEST_LANES
-from protorail_jax.simulator.packing import pack
+from protorail_jax.simulator.packing import FEWEST_HOSTS_TO_SKIP, pack
 
 CPU, MEMORY, VMS = 1000, 4000, 150
 LIMITS = Limits(np.int32(CPU), np.int32(MEMORY))
@@ -54,9 +54,9 @@ def check(packed, hosts, queue, length, limits, opened=0):
     return packed[1]
 
 
-def random_queue(rng, lanes, cpu=200, memory=500):
+def random_queue(rng, lanes, cpu=200, memory=500, vms=VMS):
     """Round sizes, for ties and exact fits; a few are larger than a host."""
-    sizes = np.ceil(rng.lognormal(-0.5, 1, (2, *lanes, VMS)) * 4) / 4
+    sizes = np.ceil(rng.lognormal(-0.5, 1, (2, *lanes, vms)) * 4) / 4
     return Load((sizes[0] * cpu).astype(np.int32), (sizes[1] * memory).astype(np.int32))
 
 
@@ -103,6 +103,21 @@ def test_lanes_pack_as_the_reference_does(lanes, slots, spread):
     assert ran_out
 
 
+@pytest.mark.parametrize(("cpu", "memory"), [(300, 500), (100, 1500), (300, 1)])
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_skipping_full_hosts_changes_no_choice(cpu, memory, share):
+    """The queue is long enough for several surveys, and its last VM goes back to a gap in an early host."""
+    rng = np.random.default_rng(5)
+    hosts, queue = (
+        random_hosts(rng, (), FEWEST_HOSTS_TO_SKIP, share),
+        random_queue(rng, (8,), cpu, memory, 700),
+    )
+    queue.cpu[:, -1] = queue.memory[:, -1] = 1
+    arguments = (hosts, queue, np.int32(700), LIMITS)
+    chosen = check(pack_lanes(*arguments), *arguments)
+    assert chosen[:, -1].min() < chosen.max() / 2
+
+
 def test_the_largest_limit_that_a_sweep_allows():
     rng, limits = np.random.default_rng(0), Limits(np.int32(2**25 - 3), np.int32(2**30))
     hosts, queue = random_hosts(rng, (), 64, 0.1), random_queue(rng, (32,), 2**23, 2**24)
@@ -143,9 +158,10 @@ def test_no_vmap_and_nested_vmaps(lanes):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
-def test_xla_still_makes_one_kernel_of_the_loop():
+@pytest.mark.parametrize("slots", [64, FEWEST_HOSTS_TO_SKIP])
+def test_xla_still_makes_one_kernel_of_the_loop(slots):
     """It rests on an attribute that XLA does not document. Without it the results hold, and come slowly."""
     rng = np.random.default_rng(4)
-    arguments = (random_hosts(rng, (), 64, 0), random_queue(rng, (32,)), VMS, LIMITS)
+    arguments = (random_hosts(rng, (), slots, 0), random_queue(rng, (32,)), VMS, LIMITS)
     lines = jax.jit(pack_lanes).lower(*arguments).compile().as_text().splitlines()
     assert any(" call(" in line and "xla_cpu_small_call" in line and "inlineable" in line for line in lines)
