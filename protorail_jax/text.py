@@ -1,4 +1,4 @@
-"""Names and shares as users see them."""
+"""Names, shares and counts as users see them."""
 
 import math
 
@@ -14,3 +14,7 @@ def percent(share: float, digits: int = 3) -> str:
         return "0%"
     text = f"{100 * share:.{max(digits - 1 - math.floor(math.log10(100 * share)), 0)}f}"
     return f"{text.rstrip('0').rstrip('.') if '.' in text else text}%"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -21,6 +21,7 @@ from protorail_jax.options import Options
 from protorail_jax.settings import CurrentOptions
 from protorail_jax.telemetry import load, tidy
 from protorail_jax.telemetry.options import DataOptions
+from protorail_jax.text import counted
 
 FORMAT_VERSION = 1  # of the JSON
 _RATES = "rates.csv"
@@ -115,11 +116,11 @@ def summary(recommendation: Recommendation, current: CurrentOptions) -> list[str
         f"Placed by these rates, they run at {ratio}.",
     ]
     if (rate := current.rate(recommendation.model.site)) is not None:
-        lines.append(f"{(table['rate'] > rate).sum():,} VMs need more than your ratio reserves for them.")
+        lines.append(f"Your ratio reserves too little for {counted((table['rate'] > rate).sum(), 'VM')}.")
     if counts := [f"{name} {count:,}" for name, count in table["guardrail"].value_counts().items() if name]:
         lines.append(f"Guardrails: {', '.join(counts)}.")
     if gone := len(recommendation.trace.vm_ids) - len(table):
-        lines.append(f"{gone:,} VMs have had no row for a day, and get no rate.")
+        lines.append(f"No rate for {counted(gone, 'VM')} with no row in the last day.")
     return lines
 
 

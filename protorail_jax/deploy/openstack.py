@@ -15,6 +15,7 @@ from protorail_jax.deploy.rendered import Rendered, against, comments
 from protorail_jax.errors import InputError
 from protorail_jax.evaluation.calibration import Tracker
 from protorail_jax.policy import Forecast
+from protorail_jax.text import counted
 
 # Without --amend, `inventory set` would replace the provider's whole inventory.
 _FUNCTION = """set -eu
@@ -65,9 +66,13 @@ def _by_host(recommendation: Recommendation, hosts: pd.Series) -> Rendered:
         )
         lines.append(comments(f"{vcpus:g} vCPUs; {state}."))
         lines.append(_set_ratio((vcpus + room) / site.host_cores, shlex.quote(f"--name={host}")))
-    summary = f"Ratios for {len(totals):,} hosts; {(free < 0).sum():,} are over-reserved and should shed VMs."
+    summary = (
+        f"Ratios for {counted(len(totals), 'host')}. Over-reserved, and to shed VMs: {(free < 0).sum():,}."
+    )
     unplaced = int((hosts == "").sum())
-    warnings = [f"The inventory names no host for {unplaced:,} VMs; they count in full."] * bool(unplaced)
+    warnings = [f"The inventory names no host for {counted(unplaced, 'VM')}, counted in full."] * bool(
+        unplaced
+    )
     return Rendered("".join(lines), {}, [summary], warnings)
 
 

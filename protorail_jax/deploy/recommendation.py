@@ -13,6 +13,7 @@ from protorail_jax.deploy.outlook import PRESENT_HOURS, Outlook, next_hour, outl
 from protorail_jax.evaluation.stage import pool_by_service
 from protorail_jax.policy import WARM_HOURS, Forecast
 from protorail_jax.telemetry.trace import HOURS_PER_DAY, HOURS_PER_WEEK, Trace
+from protorail_jax.text import counted
 
 OLD_MODEL_DAYS = 14
 _DECIMALS = 6
@@ -46,7 +47,7 @@ def _reasons(table: pd.DataFrame, pooled: np.ndarray) -> list[str]:
     def reason(row: tuple, by_service: bool) -> str:
         rate, advised, guardrail, hours, day, week, prototype, exemplar = row
         if guardrail == "little_history":
-            lack = f"only {hours} hours of history, of the {WARM_HOURS} needed"
+            lack = f"only {counted(hours, 'hour')} of history, of the {WARM_HOURS} needed"
             return f"Full request: {lack if hours < WARM_HOURS else 'no recent history'}."
         return (
             f"Nearest to prototype {prototype} (like VM {exemplar}). Peak use was {day:.0%} in the last day "
@@ -78,7 +79,9 @@ def _explanation(model: Model, view: Outlook) -> dict[str, np.ndarray]:
 def _pinned(table: pd.DataFrame, inventory: Inventory, options: GuardOptions) -> tuple[np.ndarray, list[str]]:
     pinned, warnings = inventory.pinned.reindex(table["vm_id"], fill_value=False).to_numpy(bool), []
     if len(absent := inventory.pinned.index[inventory.pinned].difference(table["vm_id"])):
-        warnings.append(f"The inventory pins {len(absent):,} VMs that get no rate, such as {absent[0]!r}.")
+        warnings.append(
+            f"The inventory pins {counted(len(absent), 'VM')} without a rate, such as {absent[0]!r}."
+        )
     for pattern in options.pinned:
         named = matching(pattern, table["vm_id"].tolist()) | matching(pattern, table["service"].tolist())
         pinned = pinned | named

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protorail_jax.kitl.dialogue import ActionCard, PrototypeCard, Query
-from protorail_jax.text import printable
+from protorail_jax.text import counted, printable
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 PLAIN_BLOCKS = "_.-:=+*#"
@@ -51,7 +51,7 @@ def describe(query: Query, draw: Callable[[np.ndarray], str], labels: Labels | N
     lines, in_question = [], {*query.prototypes, *(slot for pair in query.pairs for slot in pair)}
     for slot, card in query.cards.items():
         name = f" ({card.name})" if card.name else ""
-        lines.append(f"  P{slot}{name} {draw(card.profile)}, {len(card.members)} VMs")
+        lines.append(f"  P{slot}{name} {draw(card.profile)}, {counted(len(card.members), 'VM')}")
         if slot in in_question:
             lines.append(f"     {_reserved(card)}")
             if labels and card.members:

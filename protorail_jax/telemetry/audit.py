@@ -9,7 +9,7 @@ from protorail_jax.errors import InputError
 from protorail_jax.telemetry.grid import Hourly
 from protorail_jax.telemetry.samples import PLAUSIBLE_PEAK, SECONDS_PER_HOUR, Reading, clock
 from protorail_jax.telemetry.trace import HOURS_PER_DAY, HOURS_PER_WEEK
-from protorail_jax.text import printable
+from protorail_jax.text import counted, printable
 
 _IMPOSSIBLE_SHARE = 0.2  # of the VM-hours; fewer implausible peaks are glitches, not a wrong unit
 _NOTABLE_SHARE = 0.01
@@ -49,9 +49,9 @@ class Audit:
 
     def lines(self) -> list[str]:
         """Plain text; the warnings come last."""
-        groups = [_count(self.vms, "VM")]
+        groups = [counted(self.vms, "VM")]
         groups += [
-            _count(count, noun)
+            counted(count, noun)
             for count, noun in ((self.services, "service"), (self.clusters, "cluster"))
             if count
         ]
@@ -60,26 +60,22 @@ class Audit:
             f"Source: {self.source} ({self.layout})",
             f"Fleet: {', '.join(groups)}; {self.resized_vms:,} resized",
             f"Span: {self.first_hour} to {self.last_hour} UTC, {self.hours / HOURS_PER_DAY:.1f} days",
-            f"Read: {_count(self.rows, 'row')}{every}, to {_count(self.vm_hours, 'hourly peak')}",
+            f"Read: {counted(self.rows, 'row')}{every}, to {counted(self.vm_hours, 'hourly peak')}",
             f"Usage: the mean peak is {self.mean_peak:.1%} and the highest {self.highest_peak:.0%}; "
-            f"{_count(self.vm_hours_over_100, 'VM-hour')} over 100%, counted as 100%",
-            f"Gaps: {_count(self.missing_vm_hours, 'VM-hour')} in {_count(self.vms_with_gaps, 'VM')}; "
-            f"{_count(self.empty_hours, 'hour')} without any row",
-            f"Short histories: {_count(self.short_vms, 'VM')} with under {HOURS_PER_DAY} hours",
+            f"{counted(self.vm_hours_over_100, 'VM-hour')} over 100%, counted as 100%",
+            f"Gaps: {counted(self.missing_vm_hours, 'VM-hour')} in {counted(self.vms_with_gaps, 'VM')}; "
+            f"{counted(self.empty_hours, 'hour')} without any row",
+            f"Short histories: {counted(self.short_vms, 'VM')} with under {HOURS_PER_DAY} hours",
         ]
         for reason, rows in self.dropped.items():
             place = f" (first at {self.first_dropped[reason]})" if reason in self.first_dropped else ""
-            lines.append(f"Dropped: {_count(rows, 'row')}: {reason}{place}")
+            lines.append(f"Dropped: {counted(rows, 'row')}: {reason}{place}")
         if not self.dropped:
             lines.append("Dropped: no rows")
         return [*map(printable, lines), *self.notes, *self.warnings]
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _duration(seconds: int) -> str:
@@ -178,10 +174,10 @@ def _comment(facts: Audit, reading: Reading) -> None:
         )
     if facts.vms_without_memory:
         which = (
-            "" if facts.vms_without_memory == facts.vms else f" for {_count(facts.vms_without_memory, 'VM')}"
+            "" if facts.vms_without_memory == facts.vms else f" for {counted(facts.vms_without_memory, 'VM')}"
         )
         reading.warn(f"Memory is unknown{which}, and takes no room on the hosts.")
     if facts.saturated_vms:
         reading.note(
-            f"At the limit: {_count(facts.saturated_vms, 'VM')} at 100% in most hours; demand may be higher"
+            f"At the limit: {counted(facts.saturated_vms, 'VM')} at 100% in most hours; demand may be higher"
         )
