@@ -32,6 +32,7 @@ def cells(run: Run, trace: Trace) -> list[Cell]:
         "protorail": with_recipe(),
         "cross-entropy loss": with_recipe(loss="cross_entropy"),
         "per-VM quantile loss": with_recipe(loss="quantile"),
+        "reading the hour's marks": with_recipe(reads_hour_marks=True),
         "no surprises": with_loss(surprise=0.0),
         "the price of a 1% budget": with_loss(price=PRICE_AT_ONE_PERCENT),
         "groups of 48": with_loss(group_size=48),

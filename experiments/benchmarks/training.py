@@ -35,11 +35,13 @@ class TorchModel(torch.nn.Module):
         self.kernels = torch.nn.ParameterList(_tensor(layer["kernel"].T).contiguous() for layer in layers)
         self.biases = torch.nn.ParameterList(_tensor(layer["bias"]) for layer in layers)
         head = (params.prototypes[live], params.weights[live], params.bias)
+        self.read = torch.ones(self.kernels[0].shape[1])
+        self.read[list(trainer.encoder.ignored)] = 0
         self.head = torch.nn.ParameterList(map(_tensor, head))
 
     def forward(self, summary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits and squared distances."""
-        hidden, encoder, (prototypes, weights, bias) = summary, self.trainer.encoder, self.head
+        hidden, encoder, (prototypes, weights, bias) = summary * self.read, self.trainer.encoder, self.head
         for kernel, offset, activation in zip(
             self.kernels, self.biases, (torch.relu, torch.relu, torch.tanh), strict=True
         ):

@@ -1,4 +1,4 @@
-"""The paper's learners as policies for VMs. All read the features that `protorail` reads."""
+"""The paper's learners as policies for VMs. All read the features that `protorail_paper` reads."""
 
 import dataclasses
 from collections.abc import Callable

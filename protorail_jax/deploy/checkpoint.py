@@ -6,7 +6,6 @@ times the old one or the new one. A calibrated policy is saved by `save(model.mo
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import logging
@@ -37,16 +36,6 @@ from protorail_jax.settings import ModelOptions, RiskOptions, SiteOptions
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _STATE = re.compile(r"state-[0-9a-f]{12}")
-
-
-@functools.cache
-def feature_names() -> list[str]:
-    """The model's inputs, in order."""
-    names: list[str] = []
-    history = features.History(*np.zeros((len(features.History._fields), features.WINDOW_HOURS, 1)))
-    present = features.Present(*np.zeros((len(features.Present._fields), 1)))
-    jax.eval_shape(lambda *inputs: names.extend(features.named_features(*inputs)), history, present)
-    return names
 
 
 @contextlib.contextmanager
@@ -82,7 +71,7 @@ def _manifest(model: Model, state: Path) -> dict[str, Any]:
         "options": dataclasses.asdict(model.policy.options),
         "recipe": dataclasses.asdict(model.policy.resolved),
         "encoder": encoder,
-        "features": feature_names(),
+        "features": features.names(),
         "drift_reference": model.reference._asdict(),
         "prototypes": [prototype._asdict() for prototype in model.prototypes],
         "sha256": {
@@ -165,10 +154,11 @@ def _read_state(folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _model(manifest: dict[str, Any], arrays: dict[str, Any]) -> Model:
     options, alive = ModelOptions(**manifest["options"]), arrays.pop("alive")
+    encoder = manifest["encoder"] | {"ignored": tuple(manifest["encoder"].get("ignored", ()))}
     return Model(
         name=manifest["policy"],
         policy=PrototypePolicy(Recipe(**manifest["recipe"]), options),
-        encoder=ENCODERS[options.encoder](**manifest["encoder"]),
+        encoder=ENCODERS[options.encoder](**encoder),
         params=Params(**arrays),
         alive=alive,
         caution=Caution(**manifest["caution"]),
@@ -188,7 +178,9 @@ def _check(model: Model) -> None:
     if [prototype.slot for prototype in model.prototypes] != np.flatnonzero(model.alive).tolist():
         raise ValueError("its prototypes are not those of the weights")
     week = np.zeros((1, features.WINDOW_HOURS), np.float32)
-    blank = Observation(np.zeros((1, len(feature_names()))), jax.eval_shape(features.as_sequence, week, week))
+    blank = Observation(
+        np.zeros((1, len(features.names()))), jax.eval_shape(features.as_sequence, week, week)
+    )
     try:
         jax.eval_shape(
             lambda seen: rates(model.params, model.alive, embed(model.encoder, model.params, seen)), blank
@@ -207,7 +199,7 @@ def load(folder: str | os.PathLike[str]) -> Model:
     if not (folder / MANIFEST).exists() and (folder / "checkpoint").is_dir():
         folder /= "checkpoint"
     manifest = _read_manifest(folder)
-    if manifest.get("features", names := feature_names()) != names:
+    if manifest.get("features", names := features.names()) != names:
         raise InputError(
             f"The checkpoint {folder} has other features than this release computes; run `train` again."
         )

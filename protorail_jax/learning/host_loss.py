@@ -35,7 +35,7 @@ class HostLoss(Objective):
     stay_steps: int = 1  # a rate holds for so many, and a group's usage is drawn from one of them
     # This share of the groups get their usage from any hour at all. Without it the model is too sure that
     # an idle VM stays idle, and no multiple of a rate near 0 covers the burst.
-    surprise: float = 0.15
+    surprise: float = 0.05
 
     @classmethod
     def for_task(cls, task: Task) -> "HostLoss":

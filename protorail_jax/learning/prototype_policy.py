@@ -37,8 +37,10 @@ class Trained(NamedTuple):
 Coach = Callable[[Trained, Examples, Fleet, Task], Trained]
 
 
-def vm_encoder(name: str) -> Encoder:
-    return ENCODERS[name](anchors=features.ANCHORS, context=features.CONTEXT_FEATURES)
+def vm_encoder(name: str, ignored: tuple[str, ...] = ()) -> Encoder:
+    return ENCODERS[name](
+        anchors=features.ANCHORS, context=features.CONTEXT_FEATURES, ignored=features.indices_of(ignored)
+    )
 
 
 def objective_for(name: str, task: Task) -> objectives.Objective:
@@ -65,6 +67,7 @@ class Recipe:
     w4: float = 1.0
     weight_decay: float = 0.0
     refit_share: float = 0.0  # of the steps, trained again once calibration has freed its hours
+    reads_hour_marks: bool = True
 
 
 PAPER = Recipe("cross_entropy", steps=300, batch_size=128, learning_rate=0.01, w1=0.1, w2=0.01, w3=0.1)
@@ -79,6 +82,7 @@ OURS = Recipe(
     w3=0.003,
     weight_decay=0.1,
     refit_share=0.5,
+    reads_hour_marks=False,
 )
 
 
@@ -113,8 +117,9 @@ class PrototypePolicy(Policy):
 
     def trainer(self, task: Task) -> Trainer:
         recipe = self.resolved
+        marks = features.HOUR_MARKS + (() if self.options.new_vm_priors else features.SERVICE_MARKS)
         return Trainer(
-            encoder=vm_encoder(self.options.encoder),
+            encoder=vm_encoder(self.options.encoder, () if recipe.reads_hour_marks else marks),
             objective=self.objective or objective_for(recipe.loss, task),
             weights=Terms(recipe.w1, recipe.w2, recipe.w3, recipe.w4),
             prototypes=self.options.prototypes,

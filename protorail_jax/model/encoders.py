@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 
 from protorail_jax.telemetry.trace import Array
 
@@ -25,6 +26,7 @@ class Encoder(nn.Module):
     anchors: int = 0
     context: int = 0  # trailing features that a sequence encoder reads beside its sequence
     learned_scale: float = 0.25
+    ignored: tuple[int, ...] = ()  # features that it reads as 0
 
     reads_sequence = False
 
@@ -37,6 +39,9 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, observation: Observation) -> Array:
+        if self.ignored:
+            unread = np.isin(np.arange(observation.summary.shape[1]), self.ignored)
+            observation = observation._replace(summary=jnp.where(unread, 0, observation.summary))
         learned = self.learned_scale * jnp.tanh(nn.Dense(self.learned)(self.read(observation)))
         return jnp.concatenate([jnp.clip(observation.summary[:, : self.anchors], -1, 1), learned], axis=-1)
 

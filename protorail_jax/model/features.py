@@ -3,8 +3,10 @@
 Scales are fixed, not fitted, so a model carries no statistics of the fleet that it was trained on.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -114,6 +116,24 @@ def named_features(history: History, present: Present) -> dict[str, Array]:
 
 
 CONTEXT_FEATURES = 16  # the trailing features: all but the VM's own CPU history
+# Single hours of the past and of the fleet. Among VMs that move together, their values all but name the hour,
+# so a network learns by heart in which hours a burst came.
+HOUR_MARKS = ("lag_23", "lag_24", "lag_25", "lag_168", "cluster_level", "cluster_trend")
+SERVICE_MARKS = ("service_lag_1", "service_lag_24", "service_peak")  # the same, but all that a new VM has
+
+
+@functools.cache
+def names() -> list[str]:
+    """The model's inputs, in order."""
+    found: list[str] = []
+    history = History(*np.zeros((len(History._fields), WINDOW_HOURS, 1)))
+    present = Present(*np.zeros((len(Present._fields), 1)))
+    jax.eval_shape(lambda *inputs: found.extend(named_features(*inputs)), history, present)
+    return found
+
+
+def indices_of(chosen: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(map(names().index, chosen))
 
 
 def summarise(history: History, present: Present) -> Array:

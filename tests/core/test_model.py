@@ -9,10 +9,12 @@ from protorail_jax.learning import inference, losses, objectives, vm_examples
 from protorail_jax.learning.examples import make_examples
 from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.losses import Terms
-from protorail_jax.learning.prototype_policy import vm_encoder
+from protorail_jax.learning.prototype_policy import PAPER, PrototypePolicy, vm_encoder
 from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
 from protorail_jax.model import features, prototypes
 from protorail_jax.model.encoders import ENCODERS, Observation, SummaryEncoder
+from protorail_jax.policy import Task
+from protorail_jax.settings import ModelOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
 RNG = np.random.default_rng(0)
@@ -118,6 +120,22 @@ def test_each_encoder_learns_usage_better_than_a_constant(name):
     present = np.asarray(examples.size) > 0
     target = np.asarray(examples.target)[present]
     assert np.mean((rates[0][present] - target) ** 2) < 0.6 * target.var()
+
+
+@pytest.mark.parametrize(
+    ("policy", "unread"),
+    [
+        (PrototypePolicy(), features.HOUR_MARKS + features.SERVICE_MARKS),
+        (PrototypePolicy(options=ModelOptions(new_vm_priors=True)), features.HOUR_MARKS),
+        (PrototypePolicy(PAPER), ()),
+    ],
+)
+def test_an_embedding_depends_on_every_feature_but_those_that_its_recipe_leaves_out(policy, unread):
+    encoder, count = policy.trainer(Task()).encoder, len(features.names())
+    one_raised_in_each_row = Observation(np.eye(count + 1, count, dtype=np.float32))
+    embeddings, _ = encoder.init_with_output(jax.random.key(0), one_raised_in_each_row)
+    unmoved = np.flatnonzero((embeddings[:-1] == embeddings[-1]).all(axis=1))
+    assert {features.names()[index] for index in unmoved} == set(unread)
 
 
 def test_a_seed_trains_alike_alone_or_among_others_and_its_exemplars_are_the_nearest_examples():

@@ -13,8 +13,8 @@ from protorail_jax.deploy.model import model_of
 from protorail_jax.evaluation.calibration import Calibrated
 from protorail_jax.learning.prototype_policy import OURS, PrototypePolicy, Trained
 from protorail_jax.learning.trainer import TrainState
+from protorail_jax.model import features
 from protorail_jax.model.encoders import Observation
-from protorail_jax.model.features import WINDOW_HOURS, as_sequence
 from protorail_jax.model.prototypes import Params
 from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions, RiskOptions, SiteOptions
@@ -52,8 +52,8 @@ def trace(table):
 
 
 def drawn_params(encoder, slots):
-    rng, week = np.random.default_rng(0), np.zeros((1, WINDOW_HOURS), np.float32)
-    blank = Observation(np.zeros((1, len(checkpoint.feature_names()))), as_sequence(week, week > 0))
+    rng, week = np.random.default_rng(0), np.zeros((1, features.WINDOW_HOURS), np.float32)
+    blank = Observation(np.zeros((1, len(features.names()))), features.as_sequence(week, week > 0))
     embedding, variables = jax.eval_shape(encoder.init_with_output, jax.random.key(0), blank)
 
     def drawn(*shape):
