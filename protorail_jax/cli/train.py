@@ -9,7 +9,7 @@ from protorail_jax.deploy.options import TrainOptions
 from protorail_jax.kitl.options import ExpertOptions, QueryOptions
 from protorail_jax.settings import ModelOptions, SiteOptions
 from protorail_jax.telemetry.options import DataOptions
-from protorail_jax.text import percent, printable
+from protorail_jax.text import counted, percent, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +57,7 @@ def execute(flags: argparse.Namespace) -> None:
     spread = f" ({cautions.min():.2f} to {cautions.max():.2f} over {len(cautions)} seeds)" * (
         len(cautions) > 1
     )
-    print(f"Trained {model.name} on {printable(trace.label)}: {audit.vms:,} VMs, {days:.1f} days.")
+    print(f"Trained {model.name} on {printable(trace.label)}: {counted(audit.vms, 'VM')}, {days:.1f} days.")
     print(f"Caution is {model.caution.value:.2f}{spread}, for {percent(options.risk)} hot host-hours.")
     for caveat in model.caveats():
         print(f"warning: {caveat}", file=sys.stderr)

@@ -33,7 +33,7 @@ from protorail_jax.model.encoders import ENCODERS, Observation
 from protorail_jax.model.prototypes import Params, embed, rates
 from protorail_jax.settings import ModelOptions, RiskOptions, SiteOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has no `ignored` and no `reads_hour_marks`: its models read every feature
 MANIFEST = "manifest.json"
 _STATE = re.compile(r"state-[0-9a-f]{12}")
 
@@ -114,8 +114,12 @@ def save(model: Model, folder: str | os.PathLike[str]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+class _DamageError(InputError):
+    """Already names the checkpoint, unlike the errors of the options inside it."""
+
+
 def _damaged(folder: Path, what: str) -> InputError:
-    return InputError(f"The checkpoint {folder} is damaged: {what}. Restore a copy, or run `train` again.")
+    return _DamageError(f"The checkpoint {folder} is damaged: {what}. Restore a copy, or run `train` again.")
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -177,6 +181,11 @@ def _check(model: Model) -> None:
         raise ValueError("its caution is out of range")
     if [prototype.slot for prototype in model.prototypes] != np.flatnonzero(model.alive).tolist():
         raise ValueError("its prototypes are not those of the weights")
+    ignored, reads_all = model.encoder.ignored, model.policy.recipe.reads_hour_marks
+    if bool(ignored) == reads_all or not all(
+        type(i) is int and 0 <= i < len(features.names()) for i in ignored
+    ):
+        raise ValueError("its encoder's ignored features are wrong")
     week = np.zeros((1, features.WINDOW_HOURS), np.float32)
     blank = Observation(
         np.zeros((1, len(features.names()))), jax.eval_shape(features.as_sequence, week, week)
@@ -207,10 +216,10 @@ def load(folder: str | os.PathLike[str]) -> Model:
         manifest.pop("features")
         model = _model(manifest, _read_state(folder, manifest))
         _check(model)
+    except _DamageError:
+        raise
     except KeyError as error:
         raise _damaged(folder, f"{MANIFEST} lacks {error}") from None
     except (ValueError, TypeError, AttributeError) as error:
-        if str(folder) in str(error):
-            raise
         raise _damaged(folder, f"{MANIFEST} holds a bad value ({error})") from None
     return model

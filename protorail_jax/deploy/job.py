@@ -111,8 +111,8 @@ def summary(recommendation: Recommendation, current: CurrentOptions) -> list[str
     ratio = f"{totals['ratio']:.2f}:1{against(totals['ratio'], current.current_ratio)}"
     lines = [
         recommendation.heading,
-        f"{totals['vms']:,} VMs with {totals['vcpus']:,.0f} vCPUs reserve {totals['reserved_cores']:,.1f} "
-        f"cores, at caution {table['caution'][0]:.3f}.",
+        f"For {counted(len(table), 'VM')} with {totals['vcpus']:,.0f} vCPUs, reserve "
+        f"{totals['reserved_cores']:,.1f} cores, at caution {table['caution'][0]:.3f}.",
         f"Placed by these rates, they run at {ratio}.",
     ]
     if (rate := current.rate(recommendation.model.site)) is not None:

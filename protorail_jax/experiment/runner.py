@@ -18,6 +18,7 @@ from protorail_jax.experiment.config import Cell, Data, Experiment, Run, config_
 from protorail_jax.experiment.findings import Findings
 from protorail_jax.experiment.store import FORMAT_VERSION, Computed, Keyed, Store, keyed
 from protorail_jax.experiment.tables import one_line
+from protorail_jax.text import counted
 
 
 @contextlib.contextmanager
@@ -141,7 +142,7 @@ def run_experiment(
         raise InputError(f"--{unread[0]} has no effect on {config}; leave it out.")
 
     store.claim(config.stem)
-    say(one_line(f"Experiment {config.stem} on {data.label}, {run.seeds} seeds."))
+    say(one_line(f"Experiment {config.stem} on {data.label}, {counted(run.seeds, 'seed')}."))
     failures = study.compute(options)
     saved = [store.load(item) for item in study.items]
     if options.shard and None in saved:

@@ -98,11 +98,13 @@ DAMAGE = {
     "not a checkpoint": lambda folder: (folder / "manifest.json").unlink(),
     "is not JSON": lambda folder: (folder / "manifest.json").write_text('{"format_version": 1, "sta'),
     "no valid format_version": lambda folder: (folder / "manifest.json").write_text("[]"),
-    "format_version 2, newer": lambda folder: edit(folder, lambda m: m.update(format_version=2)),
+    "format_version 3, newer": lambda folder: edit(folder, lambda m: m.update(format_version=3)),
     "lacks 'caution'": lambda folder: edit(folder, lambda m: m.pop("caution")),
     "caution is out of range": lambda folder: edit(folder, lambda m: m["caution"].update(value=-1)),
     "holds a bad value": lambda folder: edit(folder, lambda m: m["site"].update(host_cores="many")),
     "encoder does not fit": lambda folder: edit(folder, lambda m: m["encoder"].update(width=8)),
+    "ignored features are wrong": lambda folder: edit(folder, lambda m: m["encoder"].update(ignored=[[6]])),
+    "encoder's ignored features": lambda folder: edit(folder, lambda m: m["encoder"].pop("ignored")),
     "not those of the weights": lambda folder: edit(folder, lambda m: m["prototypes"].pop()),
     "other features": lambda folder: edit(folder, lambda m: m["features"].reverse()),
     "'../elsewhere' is missing": lambda folder: edit(folder, lambda m: m.update(state="../elsewhere")),
@@ -118,6 +120,13 @@ def test_damage_gives_one_clear_error_and_writes_nothing(finding, copy, protorai
     assert (status, error.count("\n")) == (2, 1)
     assert finding in error and str(copy) in error
     assert not (tmp_path / "model").exists()
+
+
+def test_damage_is_reported_when_the_folder_is_the_current_one(copy, monkeypatch):
+    edit(copy, lambda m: m["site"].update(no_such_option=1))
+    monkeypatch.chdir(copy)
+    with pytest.raises(pr.InputError, match="is damaged"):
+        checkpoint.load(".")
 
 
 def test_files_made_to_be_shared_name_no_folder_of_this_machine(model, tmp_path):
