@@ -144,9 +144,10 @@ def test_names_stay_text(model, tmp_path):
     assert checkpoint.load(tmp_path / "c").prototypes == prototypes
 
 
-def test_a_checkpoint_of_format_1_still_gives_the_rates_that_it_gave(table):
-    """Never regenerate it: it stands for users' checkpoints. It was trained on 12 synthetic VMs."""
-    folder = pathlib.Path(__file__).parent / "format_1"
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT_VERSION + 1))
+def test_a_checkpoint_of_each_format_still_gives_the_rates_that_it_gave(version, table):
+    """Never regenerate them: they stand for users' checkpoints. Each was trained on 12 synthetic VMs."""
+    folder = pathlib.Path(__file__).parent / f"format_{version}"
     with pytest.warns(UserWarning):
         rates = pr.recommend(table, folder / "checkpoint")
     then = pd.read_csv(folder / "rates.csv")
