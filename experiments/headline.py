@@ -3,7 +3,7 @@
     protorail experiment --config=experiments/headline.py --data=bitbrains_faststorage.parquet \\
         --out=runs/headline
 
-Four placements and packers, two budgets, two folds, 10 seeds: about 15 CPU-minutes on that trace.
+Four placements and packers, two budgets, two folds, 10 seeds: 15 to 25 CPU-minutes on that trace.
 """
 
 import dataclasses
