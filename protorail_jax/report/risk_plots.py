@@ -48,8 +48,9 @@ def _risk_scale(axes: Axes, which: str, risk: float, highest: float) -> None:
     axes.set(**{f"{which}scale": matplotlib.scale.FuncScale(None, functions)})
     axes.set(**{f"{which}lim": (-shift / 6, min(max(1.4 * highest, 4 * risk), 1.05))})
     axis = axes.xaxis if which == "x" else axes.yaxis
+    least = 2 * shift if highest > 100 * shift else shift  # on a long axis that label would touch zero's
     axis.set_major_locator(
-        FixedLocator([0, *(10.0**power for power in range(-9, 1) if 10.0**power > 2 * shift)])
+        FixedLocator([0, *(10.0**power for power in range(-9, 1) if 10.0**power >= least)])
     )
     axis.set_major_formatter(FuncFormatter(lambda rate, _: wording.percent(rate)))
     axis.set_minor_locator(NullLocator())
