@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from protorail_jax.report import figures
+from protorail_jax.text import counted
 
 MOST_DRAWN = 24  # members of one prototype; more only blur
 _COLUMNS = 3
@@ -56,7 +57,7 @@ def prototype_figure(
         axes.add_collection(LineCollection(lines, colors=figures.MUTED, linewidths=0.6, alpha=0.25))
         name = figures.shortened(panel.exemplar_name, 34)
         axes.plot(x, panel.exemplar, color=figures.ACCENT, linewidth=1.6)
-        count = f"{panel.member_count:,} member{'' if panel.member_count == 1 else 's'}"
+        count = counted(panel.member_count, "member")
         heading = f"{figures.shortened(panel.title, 28)}: {count}"
         axes.set_title(heading, loc="left", size=9.5, color=figures.INK, pad=17, parse_math=False)
         axes.text(0, 1.04, name, transform=axes.transAxes, size=8, color=figures.ACCENT, parse_math=False)

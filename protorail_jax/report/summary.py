@@ -9,6 +9,7 @@ from protorail_jax.evaluation.verdict import Standing, Verdict
 from protorail_jax.report import wording
 from protorail_jax.report.job import Run
 from protorail_jax.report.wording import Finding
+from protorail_jax.text import counted
 
 
 class Column(NamedTuple):
@@ -67,7 +68,7 @@ def setup(run: Run) -> list[str]:
         f"hosts of {site.host_cores:g} cores and {site.host_memory_gb:,g} GB",
         f"{site.placement} {site.packer}{moves}",
         f"risk budget {wording.percent(risk.risk)}",
-        f"{risk.seeds} seed{'s' * (risk.seeds > 1)}",
+        counted(risk.seeds, "seed"),
     ]
 
 
