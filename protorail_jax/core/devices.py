@@ -26,6 +26,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
 }
+# Compiles in two thirds of the time, to code that is as fast and rounds alike.
+MODERATE: dict[str, Any] = {"xla_backend_optimization_level": 2}
 # Each of these shortens a compilation by about a third, and the code is mostly as fast. They do not suit the
 # planner or recurrent networks, which take twice as long, nor training, which amplifies their other rounding.
 # The older code generator of the second is gone after JAX 0.10.

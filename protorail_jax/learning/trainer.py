@@ -15,6 +15,7 @@ from jax import lax
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.devices import (
     LIGHTEST,
+    MODERATE,
     in_threads,
     jit_small_steps,
     joined,
@@ -181,7 +182,7 @@ def init_seeds(trainer: Trainer, seeds: Sequence[int], examples: Examples) -> tu
     return _init_seeds(trainer, np.asarray(seeds, np.int32), examples)
 
 
-@jit_small_steps(static="trainer")
+@jit_small_steps(static="trainer", effort=lambda _: MODERATE)
 def advance(
     trainer: Trainer, states: TrainState, gates: Gates, until: Array, examples: Examples
 ) -> tuple[TrainState, Terms]:
