@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from protorail_jax.core.arrays import Array, Numeric, Tree, namespace
+from protorail_jax.core.devices import Effort
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.history import History, Present, group_sums, map_history
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Progress, Recorder, silent
 from protorail_jax.core.votes import Vote
 from protorail_jax.settings import SiteOptions
@@ -66,6 +68,7 @@ class Task:
     heeds_down_votes: bool = True  # calibration does not, or it would hand their room to other VMs
     # For a policy that takes feedback: the past and its calibration hours, on which answers are validated.
     held_out: Fleet | None = dataclasses.field(default=None, compare=False)
+    memo: Memo | None = dataclasses.field(default=None, compare=False, repr=False)  # learners share features
 
 
 class Policy:
@@ -100,9 +103,9 @@ class Policy:
         return None
 
     @property
-    def _light(self) -> bool:
-        """Whether `rates` runs as fast when it is compiled with less effort."""
-        return False
+    def _effort(self) -> Effort:
+        """With which `rates` is compiled."""
+        return "full"
 
     def fit(self, past: Fleet, task: Task) -> Any:
         """Learns from `past`, for all of the task's seeds. Returns the state that `forecast` takes."""
@@ -125,7 +128,10 @@ class Policy:
 
         `fleet` is one cluster: it can hold other VMs than the policy was fitted on.
         """
-        return rates_over(self, self.parameters(state), fleet, hours)
+        return self._rates_over(self.parameters(state), fleet, hours, task.memo)
+
+    def _rates_over(self, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Forecast:
+        return rates_over(self, parameters, fleet, hours)
 
     def beliefs(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
         """As `forecast`, for a policy that plans on history."""
@@ -148,10 +154,12 @@ class _EverySeed:
         return jax.vmap(one_seed, axis_size=None if jax.tree.leaves(parameters) else 1)(parameters)
 
 
-def rates_over(policy: Policy, parameters: Tree, fleet: Fleet, hours: np.ndarray) -> Forecast:
+def rates_over(
+    policy: Policy, parameters: Tree, fleet: Fleet, hours: np.ndarray, effort: Effort | None = None
+) -> Forecast:
     """[S, T, V] `policy.rates` at each of the hours, for `parameters` with a seed axis; else [T, V]."""
     base, margin, floor = map_history(
-        _EverySeed(policy), parameters, fleet, hours, policy.history_hours, policy._light
+        _EverySeed(policy), parameters, fleet, hours, policy.history_hours, effort or policy._effort
     )
     if not jax.tree.leaves(parameters):
         return Forecast(base[:, 0], margin[:, 0], floor[:, 0])

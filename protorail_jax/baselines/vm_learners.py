@@ -60,7 +60,9 @@ class Interactive(Policy):
         return WINDOW_HOURS + OWN_HOURS
 
     def fit(self, past: Fleet, task: Task) -> Any:
-        examples = vm_examples.examples_of(past, horizon=task.site.period_hours, new_vms=self.new_vm_priors)
+        examples = vm_examples.examples_of(
+            past, horizon=task.site.period_hours, new_vms=self.new_vm_priors, memo=task.memo
+        )
         problem = Problem(examples, vm_environment(past, examples, task.site), np.float32(task.risk))
         return self.learner.fit(problem, task.seeds)
 

@@ -7,7 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +26,20 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
 }
-# Compiles in two thirds of the time, to code that is as fast and rounds alike.
-MODERATE: dict[str, Any] = {"xla_backend_optimization_level": 2}
-# Each of these shortens a compilation by about a third, and the code is mostly as fast. They do not suit the
-# planner or recurrent networks, which take twice as long, nor training, which amplifies their other rounding.
-# The older code generator of the second is gone after JAX 0.10.
-LIGHT: dict[str, Any] = {"xla_backend_optimization_level": 1}
-LIGHTEST = LIGHT | {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else LIGHT
+
+# Less effort shortens a compilation by a third or more. The planner and recurrent networks need it all.
+MODERATE: dict[str, Any] = {"xla_backend_optimization_level": 2}  # as fast, and rounds alike
+LIGHT: dict[str, Any] = {"xla_backend_optimization_level": 1}  # a long loop can be slower
+# This one is quicker still, but rounds otherwise, which training would amplify. It is gone after JAX 0.10.
+OLD_EMITTERS: dict[str, Any] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+Effort = Literal["full", "light", "least"]  # the least suits what runs once, on a few numbers
+EFFORTS: dict[Effort, dict[str, Any]] = {
+    "full": {},
+    "light": MODERATE | OLD_EMITTERS,
+    "least": {"xla_backend_optimization_level": 0} | OLD_EMITTERS,
+}
 
 
 def jit_small_steps(

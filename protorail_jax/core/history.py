@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.devices import LIGHTEST, jit_small_steps
+from protorail_jax.core.devices import EFFORTS, Effort, in_threads, jit_small_steps
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 
 # A CPU does best with one hour's window in its cache. An accelerator would idle, so it takes many at once.
@@ -98,13 +98,13 @@ def present_of(fleet: Fleet, hours: np.ndarray) -> Present:
 
 
 @jit_small_steps(
-    static=("function", "width", "at_once", "light"), effort=lambda *static: LIGHTEST if static[-1] else {}
+    static=("function", "width", "at_once", "effort"), effort=lambda *static: EFFORTS[static[-1]]
 )
 def _map_block(
     function: Callable[..., Tree],
     width: int,
     at_once: int,
-    light: bool,
+    effort: Effort,
     rows: Tree,
     steps: Tree,
     shared: Tree,
@@ -131,26 +131,25 @@ def map_history(
     fleet: Fleet,
     hours: np.ndarray,
     width: int,
-    light: bool = False,
+    effort: Effort = "full",
 ) -> Any:
-    """Stacks `function(shared, history, present)` over the ascending `hours`. `function` is hashable.
-
-    A `light` one is compiled with less effort.
-    """
+    """Stacks `function(shared, history, present)` over the ascending `hours`. `function` is hashable."""
     # Blocks of one length share one compilation, whatever the number of hours.
     length = HOURS_PER_DAY if len(hours) > 1 else 1
-    at_once, present, parts = _hours_at_once(length, width * len(fleet.live)), present_of(fleet, hours), []
-    for own in np.split(np.arange(len(hours)), range(length, len(hours), length)):
-        padded = np.pad(own, (0, length - len(own)), mode="edge")
-        first = hours[own[0]]
-        span = first - width, max(hours[own[-1]], first + length - 1)
-        rows = (
-            *(time_major(each, *span) for each in (fleet.cpu, fleet.live, fleet.vcpus, fleet.mem)),
-            time_major(fleet.net_kbps, *span),
-            fleet.service,
-            fleet.cluster,
-            None if fleet.fine_cpu is None else time_major(fleet.fine_cpu, *span),
-        )
+    at_once, present = _hours_at_once(length, width * len(fleet.live)), present_of(fleet, hours)
+    start, stop = hours[0] - width, hours[-1] + length - 1
+    cpu, live, vcpus, mem, net_kbps, fine_cpu = jax.tree.map(
+        lambda series: time_major(series, start, stop),
+        (fleet.cpu, fleet.live, fleet.vcpus, fleet.mem, fleet.net_kbps, fleet.fine_cpu),
+    )
+
+    def block(own: np.ndarray) -> Tree:
+        padded, first = np.pad(own, (0, length - len(own)), mode="edge"), hours[own[0]]
+        span = slice(first - width - start, max(hours[own[-1]], first + length - 1) - start)
+        series = (each[span] for each in (cpu, live, vcpus, mem, net_kbps))
+        rows = (*series, fleet.service, fleet.cluster, None if fine_cpu is None else fine_cpu[span])
         steps = (hours[padded] - first).astype(np.int32), Present(*(field[padded] for field in present))
-        parts.append(jax.device_get(_map_block(function, width, at_once, light, rows, steps, shared)))
+        return jax.device_get(_map_block(function, width, at_once, effort, rows, steps, shared))
+
+    parts = in_threads(block, np.split(np.arange(len(hours)), range(length, len(hours), length)))
     return jax.tree.map(lambda *blocks: np.concatenate(blocks)[: len(hours)], *parts)

@@ -47,7 +47,8 @@ def probe_rates(model: Model) -> np.ndarray:
     service = np.arange(8, dtype=np.int32) % 3 - 1
     fleet = Fleet(cpu, size > 0, size, 2 * size, cpu / 2, 100 * cpu, service, 0 * service, np.int32(0))
     with jax.default_matmul_precision("highest"):
-        forecast = rates_over(model.policy, model.as_only_seed, fleet, np.array([model.policy.history_hours]))
+        hours = np.array([model.policy.history_hours])
+        forecast = rates_over(model.policy, model.as_only_seed, fleet, hours, effort="least")
     return np.ravel(forecast.base + forecast.margin)
 
 

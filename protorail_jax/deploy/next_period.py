@@ -8,11 +8,11 @@ import numpy as np
 
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
+from protorail_jax.core.memo import Memo
 from protorail_jax.deploy.model import Model
 from protorail_jax.evaluation import protocol
 from protorail_jax.learning.inference import Explained, explain
 from protorail_jax.learning.prototype_policy import has_prototypes
-from protorail_jax.policy import rates_over
 
 PRESENT_HOURS = HOURS_PER_DAY  # a VM without a row for longer than this has left
 
@@ -49,9 +49,10 @@ def with_next_hour(fleet: Fleet) -> Fleet:
 
 def _of_cluster(model: Model, fleet: Fleet) -> NextPeriod:
     hours, parameters = np.array([fleet.live.shape[1] - 1]), model.as_only_seed
-    forecast = rates_over(model.policy, parameters, fleet, hours)
+    memo = Memo()
+    forecast = model.policy._rates_over(parameters, fleet, hours, memo)
     explained = (
-        explain(model.policy.encoder, model.policy.head, parameters, fleet, hours)
+        explain(model.policy.encoder, model.policy.head, parameters, fleet, hours, memo)
         if has_prototypes(model.policy)
         else None
     )

@@ -23,7 +23,9 @@ def votes_on(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray | 
         return None
     kinds: list[dict[str, np.ndarray]] = [{} for _ in by_seed]
     if state and has_prototypes(policy) and any(vote.kind for own in by_seed for vote in own):
-        nearest = explain(policy.encoder, policy.head, policy.parameters(state), fleet, hours).prototype
+        nearest = explain(
+            policy.encoder, policy.head, policy.parameters(state), fleet, hours, task.memo
+        ).prototype
         kinds = [
             {name: nearest[seed] == slot for slot, name in state.names[seed].items()}
             for seed in range(len(by_seed))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.errors import InputError
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Recorder
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import Vote
@@ -101,7 +102,7 @@ def run_backtest(
     check_inputs(trace, site, risk)
     folds, task = (
         protocol.folds_of(trace, options.folds),
-        dataclasses.replace(task_of(site, risk), advice=advice),
+        dataclasses.replace(task_of(site, risk), advice=advice, memo=Memo()),
     )
     results, frontiers, hourly, placements = [], [], [], []
     for number, fold in enumerate(folds):

@@ -10,7 +10,7 @@ from protorail_jax.core.arrays import Numeric, Tree
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.history import History, Present
 from protorail_jax.evaluation import guardrails
-from protorail_jax.policy import Forecast, Policy, Task, rates_over, scaled
+from protorail_jax.policy import Forecast, Policy, Task, scaled
 from protorail_jax.settings import GuardOptions
 from protorail_jax.simulator.workload import new_periods
 
@@ -67,7 +67,9 @@ class Fitted(Wrapped):
         return None
 
     def forecast(self, state: None, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
-        return rates_over(self.inner, jax.tree.map(lambda leaf: leaf[None], self.trained), fleet, hours)
+        return self.inner._rates_over(
+            jax.tree.map(lambda leaf: leaf[None], self.trained), fleet, hours, task.memo
+        )
 
 
 class _Deployed(NamedTuple):

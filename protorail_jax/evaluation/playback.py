@@ -13,6 +13,7 @@ from protorail_jax.core.arrays import Array
 from protorail_jax.core.devices import in_threads
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import silent
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
@@ -173,8 +174,10 @@ def play(
         vms = call.vms if task.site.placement == "planned" else staggered(call.vms)
 
         def own_hours(members: np.ndarray) -> ClusterHours:
-            own = protocol.padded_fleet(fleet, members, vms) if len(clusters) > 1 else fleet
-            return ClusterHours(own, hours, quiet, members)
+            if len(clusters) == 1:
+                return ClusterHours(fleet, hours, quiet, members)
+            own_task = dataclasses.replace(quiet, memo=Memo())  # which goes when the batch is done
+            return ClusterHours(protocol.padded_fleet(fleet, members, vms), hours, own_task, members)
 
         return ClusterBatch([own_hours(clusters[index]) for index in call.clusters], call.width)
 

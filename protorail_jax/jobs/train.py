@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from protorail_jax.core import files, interrupts, own_files
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.text import counted, percent
 from protorail_jax.deploy import checkpoint, safety
 from protorail_jax.deploy.advice import keeping_kinds, tells_kinds
@@ -112,7 +113,7 @@ def _train(
 
     stretches = resuming.Resuming(out, trace.digest(), listener.note) if out else Stretch.run
     curves = Curves(policy, trace.fleet, hours, task_of(site, risk), stretches)
-    task = dataclasses.replace(task_of(site, risk), advice=votes, record=curves)
+    task = dataclasses.replace(task_of(site, risk), advice=votes, record=curves, memo=Memo())
     calibrated = fit_and_calibrate({name: policy}, trace.fleet, hours, task, risk.level, listener.track)[name]
     lines, model = feedback.finish(rows), model_of(name, policy, calibrated, trace, site, risk, advice=rows)
     standing.check(votes, [prototype.name for prototype in model.prototypes])

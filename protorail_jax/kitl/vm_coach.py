@@ -39,7 +39,7 @@ def held_out_of(fresh: Trained, past: Fleet, task: Task) -> HeldOut | None:
     if not size.any():
         return None
     sequences = vm_examples.sequences_of(fleet, hours) if fresh.trainer.encoder.reads_sequence else None
-    summary, signature = vm_examples.summaries(fleet, hours)
+    summary, signature = vm_examples.summaries(fleet, hours, task.memo)
     examples = make_examples(summary, fleet.cpu[:, hours].T, size, sequences)
     examples = examples._replace(signature=jax.device_put(signature))
     vcpus = task.held_out.vcpus[:, hours].sum(axis=0).mean()

@@ -6,6 +6,7 @@ import scipy.special
 
 from protorail_jax.core.arrays import Tree
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
+from protorail_jax.core.memo import Memo
 from protorail_jax.learning.inference import Explained, explain
 from protorail_jax.model import Encoder, Head
 from protorail_jax.policy import WARM_HOURS, Beliefs
@@ -49,16 +50,18 @@ def _surprise_factors(lessons: np.ndarray, outcome: np.ndarray, inputs: np.ndarr
     return np.clip(odds / outcome.mean(), 1 / MOST_FACTOR, MOST_FACTOR)
 
 
-def beliefs_of(encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray) -> Beliefs:
+def beliefs_of(
+    encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None = None
+) -> Beliefs:
     """[S, T, V]. The odds are fitted on earlier hours, from each VM's distances to the prototypes."""
-    now, past = explain(encoder, head, parameters, fleet, hours), fleet.before(hours[0])
+    now, past = explain(encoder, head, parameters, fleet, hours, memo), fleet.before(hours[0])
     surprise, usable = np.ones(now.logit.shape, np.float32), past.observed_hours()[WARM_HOURS:-HOURS_PER_DAY]
     if len(usable):
         then = usable[-HOURS_PER_WEEK * 3 :]
         then = np.unique(then[np.linspace(0, len(then) - 1, LESSON_HOURS).astype(int)])
         known = past.live[:, then].T & (past.hours_seen(then) >= WARM_HOURS)
         outcome = np.stack([_surprised(past, hour) for hour in then])[known].astype(float)
-        lessons = _inputs(explain(encoder, head, parameters, past, then))
+        lessons = _inputs(explain(encoder, head, parameters, past, then, memo))
         for seed, inputs in enumerate(_inputs(now)):
             surprise[seed] = _surprise_factors(lessons[seed][known], outcome, inputs)
 

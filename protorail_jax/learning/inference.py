@@ -1,6 +1,7 @@
 """A trained model over whole tables of examples."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.devices import jit_small_steps
+from protorail_jax.core.devices import EFFORTS, jit_small_steps
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.history import History, Present, map_history
+from protorail_jax.core.memo import Memo
 from protorail_jax.learning.examples import Examples, UsageSequences
+from protorail_jax.learning.vm_examples import summaries
 from protorail_jax.model import features, prototypes
 from protorail_jax.model.encoders import Encoder, Observation
 from protorail_jax.model.heads import Head
@@ -102,25 +105,44 @@ class Explained(NamedTuple):
     distances: Array  # [S, T, V, K] squared
 
 
+def _explained(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Explained:
+    def one_seed(own: Tree) -> Explained:
+        params, alive = params_of(own), own["alive"]
+        embeddings = prototypes.embed(encoder, params, observation)
+        distances = prototypes.squared_distances(embeddings, params.prototypes)
+        logit = prototypes.logits(params, alive, embeddings, distances, head)
+        return Explained(jax.nn.sigmoid(logit), logit, prototypes.nearest(distances, alive), distances)
+
+    return jax.vmap(one_seed)(parameters)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Explain:
     encoder: Encoder
     head: Head
 
     def __call__(self, parameters: Tree, history: History, present: Present) -> Explained:
-        def one_seed(own: Tree) -> Explained:
-            params, alive = params_of(own), own["alive"]
-            embeddings = prototypes.embed(self.encoder, params, features.observe(history, present))
-            distances = prototypes.squared_distances(embeddings, params.prototypes)
-            logit = prototypes.logits(params, alive, embeddings, distances, self.head)
-            return Explained(jax.nn.sigmoid(logit), logit, prototypes.nearest(distances, alive), distances)
-
-        return jax.vmap(one_seed)(parameters)
+        return _explained(self.encoder, self.head, parameters, features.observe(history, present))
 
 
-def explain(encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray) -> Explained:
+_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["light"])(_explained)
+
+
+def explained_hours(
+    encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None
+) -> Iterator[Explained]:
+    """[S, V] for each hour, with an encoder that reads no sequence. All such share the features' program."""
+    parameters = jax.device_put(parameters)
+    for summary, signature in zip(*summaries(fleet, hours, memo), strict=True):
+        yield _explain_hour(encoder, head, parameters, Observation(summary, None, signature))
+
+
+def explain(
+    encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None = None
+) -> Explained:
     """Why a fleet's VMs get their rates. `parameters` have a leading seed axis."""
-    by_hour = map_history(
-        _Explain(encoder, head), parameters, fleet, hours, features.WINDOW_HOURS, not encoder.reads_sequence
-    )
-    return Explained(*(field.swapaxes(0, 1) for field in by_hour))
+    if encoder.reads_sequence:
+        by_hour = map_history(_Explain(encoder, head), parameters, fleet, hours, features.WINDOW_HOURS)
+        return Explained(*(field.swapaxes(0, 1) for field in by_hour))
+    fields = zip(*explained_hours(encoder, head, parameters, fleet, hours, memo), strict=True)
+    return Explained(*(np.stack(field, axis=1) for field in fields))

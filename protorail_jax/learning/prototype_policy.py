@@ -9,22 +9,24 @@ import numpy as np
 
 from protorail_jax.core import own_files, votes
 from protorail_jax.core.arrays import Tree
+from protorail_jax.core.devices import Effort
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.history import History, Present
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.votes import Vote
 from protorail_jax.learning import kinds, objectives, vm_examples
 from protorail_jax.learning.beliefs import beliefs_of
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
-from protorail_jax.learning.inference import of_seed
+from protorail_jax.learning.inference import explained_hours, of_seed
 from protorail_jax.learning.losses import Gates, Terms
 from protorail_jax.learning.trainer import Trainer, TrainState, init_seeds, train_until
 from protorail_jax.model import features, prototypes, signature
 from protorail_jax.model.encoders import ENCODERS, Encoder
 from protorail_jax.model.heads import HEADS, Head
 from protorail_jax.model.prototypes import params_of
-from protorail_jax.policy import Beliefs, Forecast, Policy, Task, has_history, scaled
+from protorail_jax.policy import Beliefs, Forecast, Policy, Task, has_history, is_warm, scaled
 from protorail_jax.settings import ModelOptions
 
 TRANSFORMER_LEARNING_RATE = 0.002  # at 0.01 it learns little more than a static rate
@@ -153,8 +155,8 @@ class PrototypePolicy(Policy):
         return self.objective_for(Task()).by_the_hour and self.head.has_prototypes
 
     @property
-    def _light(self) -> bool:
-        return not self.encoder.reads_sequence
+    def _effort(self) -> Effort:
+        return "full" if self.encoder.reads_sequence else "light"
 
     def trainer(self, task: Task) -> Trainer:
         recipe = self.resolved
@@ -180,6 +182,7 @@ class PrototypePolicy(Policy):
             sequences=self.encoder.reads_sequence,
             new_vms=self.options.new_vm_priors,
             hours=hours,
+            memo=task.memo,
         )
 
     def _with_kinds(self, trained: Trained, examples: Examples) -> Trained:
@@ -233,8 +236,20 @@ class PrototypePolicy(Policy):
         rate = prototypes.rates(params, parameters["alive"], embeddings, self.head)
         return scaled(rate, self.options.new_vm_priors | has_history(history, present))
 
+    def _rates_over(self, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Forecast:
+        """As `rates`, on features that all learners share."""
+        encoder, head = self.encoder, self.head
+        if type(self).rates is not PrototypePolicy.rates or encoder.reads_sequence or not head.has_prototypes:
+            return super()._rates_over(parameters, fleet, hours, memo)
+        rate = np.stack(
+            [each.rate for each in explained_hours(encoder, head, parameters, fleet, hours, memo)], 1
+        )
+        known = self.options.new_vm_priors | is_warm(fleet, hours, self.history_hours)
+        forecast = scaled(rate, np.broadcast_to(known, rate.shape))
+        return forecast._replace(floor=np.full(known.shape, forecast.floor, np.float32))
+
     def beliefs(self, state: Trained, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
-        return beliefs_of(self.encoder, self.head, self.parameters(state), fleet, hours)
+        return beliefs_of(self.encoder, self.head, self.parameters(state), fleet, hours, task.memo)
 
 
 def has_prototypes(policy: Policy) -> TypeGuard[PrototypePolicy]:

@@ -14,8 +14,9 @@ from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.devices import (
-    LIGHTEST,
+    LIGHT,
     MODERATE,
+    OLD_EMITTERS,
     in_threads,
     jit_small_steps,
     joined,
@@ -169,7 +170,9 @@ def full_loss(
     return gated_loss(params, trainer, state, one_entity, losses.neutral_gates(trainer.slots, 1))
 
 
-@jit_small_steps(static="trainer", effort=lambda trainer: {} if trainer.encoder.reads_sequence else LIGHTEST)
+@jit_small_steps(
+    static="trainer", effort=lambda trainer: {} if trainer.encoder.reads_sequence else LIGHT | OLD_EMITTERS
+)
 def _init_seeds(trainer: Trainer, seeds: Array, examples: Examples) -> tuple[TrainState, Gates]:
     def init(seed: Array, examples: Examples) -> tuple[TrainState, Gates]:
         return trainer.init(seed, examples), losses.neutral_gates(trainer.slots, examples.size.shape[1])

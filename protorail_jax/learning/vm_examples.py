@@ -7,6 +7,7 @@ from protorail_jax.core.arrays import Array
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.history import History, Present, map_history
+from protorail_jax.core.memo import Memo
 from protorail_jax.learning.examples import Examples, UsageSequences, make_examples
 from protorail_jax.model.features import WINDOW_HOURS, summarise
 from protorail_jax.model.signature import signature
@@ -21,9 +22,22 @@ def _summarise(_: None, history: History, present: Present) -> tuple[Array, Arra
     return summarise(history, present), signature(history, present)
 
 
-def summaries(fleet: Fleet, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tuple[np.ndarray, ...]:
     """[T, V, F] features and [T, V, 5] signatures for decisions at `hours`."""
-    return map_history(_summarise, None, fleet, hours, WINDOW_HOURS, light=True)
+    if memo is not None:
+        return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
+    return map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "light")
+
+
+def summaries_of(
+    vms: np.ndarray, fleet: Fleet, hours: np.ndarray, memo: Memo | None = None
+) -> tuple[np.ndarray, ...]:
+    """As if the fleet had only these VMs."""
+    if len(fleet.live) > MOST_TRAINING_VMS or np.delete(fleet.live, vms, axis=0).any():
+        return summaries(fleet.select(vms), hours, memo)
+    # The others never ran, so they change nothing, and the whole fleet's forecasts use the same rows.
+    tables = summaries(fleet, hours, memo)
+    return tables if len(vms) == len(fleet.live) else tuple(table.take(vms, axis=1) for table in tables)
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:
@@ -49,16 +63,18 @@ def examples_of(
     sequences: bool = False,
     new_vms: bool = False,
     hours: np.ndarray | None = None,
+    memo: Memo | None = None,
 ) -> Examples:
     """A fleet's training examples, made on the host. The expert's action is the peak of `horizon` hours."""
-    fleet, hours = past.select(training_vms(past)), training_hours(past) if hours is None else hours
+    vms = training_vms(past)
+    fleet, hours = past.select(vms), training_hours(past) if hours is None else hours
     size = fleet.vcpus[:, hours].T * (new_vms | is_warm(fleet, hours, WINDOW_HOURS))
     if not size.any():
         raise InputError(
             f"Too little history to train on: no VM has over {WARM_HOURS} hours before calibration."
         )
     target = np.stack([fleet.cpu[:, hour : hour + horizon].max(axis=1) for hour in hours])
-    summary, signatures = summaries(fleet, hours)
+    summary, signatures = summaries_of(vms, past, hours, memo)
     examples = make_examples(summary, target, size, sequences_of(fleet, hours) if sequences else None)
     examples = examples._replace(signature=jax.device_put(signatures))
     if fleet.fine_cpu is None or horizon > 1:

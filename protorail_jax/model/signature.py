@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array
+from protorail_jax.core.columns import by_columns, over_rows
 from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.core.history import History, Present
 
@@ -26,15 +27,16 @@ class Behaviour(NamedTuple):
     peak_hour: float  # of that wave, UTC
 
 
-def _percentile(roots: Array, live: Array, share: float) -> Array:
-    """[V] from [W, V], by bisection, since sorting is an order of magnitude slower in XLA."""
-    needed, roots = share * live.sum(axis=0), jnp.where(live, roots, jnp.inf)
+def _percentiles(roots: Array, live: Array) -> Array:
+    """[2, V] the median and P95 of [W, V], by bisection: sorting is an order of magnitude slower in XLA."""
+    count = over_rows(jnp.add, lambda seen: seen.astype(jnp.float32), live)
+    needed, roots = jnp.array([[0.5], [0.95]]) * count, jnp.where(live, roots, jnp.inf)
 
     def halve(step: Array, guess: Array) -> Array:
-        enough = (roots <= guess).sum(axis=0, dtype=jnp.float32) >= needed
-        return guess + jnp.where(enough, -0.25, 0.25) * 0.5**step
+        under = over_rows(jnp.add, lambda root: (root <= guess).astype(jnp.float32), roots[:, None])
+        return guess + jnp.where(under >= needed, -0.25, 0.25) * 0.5**step
 
-    return lax.fori_loop(0, _HALVINGS, halve, jnp.full_like(roots[0], 0.5))
+    return lax.fori_loop(0, _HALVINGS, halve, jnp.full_like(needed, 0.5))
 
 
 def signature(history: History, present: Present) -> Array:
@@ -42,7 +44,7 @@ def signature(history: History, present: Present) -> Array:
     live, hours = history.live > 0, jnp.maximum(history.live.sum(axis=0), 1)
     roots = jnp.sqrt(history.cpu + _OFFSET)
     levels: list[Array] = [jnp.sqrt(history.cpu.sum(axis=0) / hours + _OFFSET)]
-    levels += [_percentile(roots, live, share) for share in (0.5, 0.95)]
+    levels += list(by_columns(_percentiles, roots, live))
 
     deviation = (roots - (roots * live).sum(axis=0) / hours) * live
     back, now = (2 * np.pi / HOURS_PER_DAY * at for at in (np.arange(len(live), 0, -1), present.hour_of_week))

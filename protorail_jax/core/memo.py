@@ -1,0 +1,59 @@
+"""What the policies of one run would each work out from the same windows of history."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from protorail_jax.core.fleet import Fleet
+
+MOST_BYTES = 2**29
+
+Tables = tuple[np.ndarray, ...]  # [T, ...] each
+
+
+def _window_keys(fleet: Fleet, hours: np.ndarray, width: int) -> list[bytes]:
+    """A digest of all that a decision at each of the hours can read."""
+
+    def digest(*arrays: Any) -> bytes:
+        return hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in arrays)).digest()
+
+    first, series = max(hours[0] - width, 0), [field for field in fleet if np.ndim(field) >= 2]
+    by_hour = [digest(*(each[:, hour] for each in series)) for hour in range(first, hours[-1] + 1)]
+    labels = digest(*(field for field in fleet if field is not None and np.ndim(field) < 2))
+    return [
+        labels + digest(hour, seen, b"".join(by_hour[max(hour - width, 0) - first : hour + 1 - first]))
+        for hour, seen in zip(hours, fleet.hours_seen(hours), strict=True)
+    ]
+
+
+class Memo:
+    """Keeps a function's rows by the content of their windows, so a longer or copied fleet finds them."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[Any, bytes], Tables] = {}
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()  # a copy for another process starts empty
+
+    def rows(
+        self, function: Callable[[Fleet, np.ndarray], Tables], fleet: Fleet, hours: np.ndarray, width: int
+    ) -> Tables:
+        """`function(fleet, hours)`, whose row for an hour reads that hour and `width` before it."""
+        keys = [(function, key) for key in _window_keys(fleet, hours, width)]
+        with self._lock:  # a second caller waits, since it mostly wants the same hours
+            missing, made = [at for at, key in enumerate(keys) if key not in self._rows], {}
+            if missing:
+                if len(missing) == 1:  # one hour alone would be compiled apart
+                    missing = list(range(len(hours)))
+                tables = function(fleet, hours[missing])
+                made = {keys[at]: tuple(table[row] for table in tables) for row, at in enumerate(missing)}
+                if self._bytes + (size := sum(table.nbytes for table in tables)) <= MOST_BYTES:
+                    self._rows, self._bytes = self._rows | made, self._bytes + size
+                if len(missing) == len(hours):
+                    return tables
+            found = [made.get(key) or self._rows[key] for key in keys]
+        return tuple(map(np.stack, zip(*found, strict=True)))
