@@ -14,6 +14,7 @@ from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.devices import (
+    EFFORTS,
     LIGHT,
     MODERATE,
     OLD_EMITTERS,
@@ -49,6 +50,18 @@ class TrainState(NamedTuple):
     objective: Any
     step: Array  # []
     key: jax.Array  # raw key data; each step folds in its number, so chunking changes nothing
+
+
+class Drawn(NamedTuple):
+    """All that one step needs of the examples."""
+
+    batch: Batch
+    gates: Gates  # with an action gate for each of the batch's examples
+    objective_key: Array
+
+
+def _by_example(gates: Gates, batch: Batch) -> Gates:
+    return gates._replace(action=jnp.asarray(gates.action)[batch.entity])
 
 
 def _spread_out(embeddings: Array, key: Array, count: int) -> Array:
@@ -111,16 +124,20 @@ class Trainer:
 
     def step(self, state: TrainState, gates: Gates, examples: Examples) -> tuple[TrainState, Terms]:
         """One update on Eq. 11. Returns the new state, and the unweighted terms before it."""
+        return self._descend(state, *self._draw(state.key, state.step, gates, examples))
+
+    def _draw(self, key: jax.Array, step: Array, gates: Gates, examples: Examples) -> Drawn:
         chex.assert_shape(
             gates.action, examples.size.shape[1:], custom_message="Give a gate for each entity."
         )
-        batch_key, objective_key = jax.random.split(
-            jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        )
+        batch_key, objective_key = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(key), step))
         batch = self.objective.batch(examples, batch_key, self.batch_size)
-        gradient, (terms, logits) = jax.grad(gated_loss, has_aux=True)(
-            state.params, self, state, batch, gates
-        )
+        return Drawn(batch, _by_example(gates, batch), objective_key)
+
+    def _descend(
+        self, state: TrainState, batch: Batch, gates: Gates, objective_key: Array
+    ) -> tuple[TrainState, Terms]:
+        gradient, (terms, logits) = jax.grad(_loss, has_aux=True)(state.params, self, state, batch, gates)
         if self.encoder.kind_size:
             shared = gradient.prototypes.sum(axis=0) / max(self.prototypes, 1)
             gradient = gradient._replace(prototypes=self._of_kinds(0 * gradient.prototypes, shared))
@@ -146,6 +163,12 @@ def gated_loss(
     Of `state` it reads only the live prototypes and the objective's own state.
     """
     chex.assert_rank(gates.action, 1)
+    return _loss(params, trainer, state, batch, _by_example(gates, batch))
+
+
+def _loss(
+    params: Params, trainer: Trainer, state: TrainState, batch: Batch, gates: Gates
+) -> tuple[Array, tuple[Terms, Array]]:
     embeddings = prototypes.embed(trainer.encoder, params, batch.observation)
     distances = prototypes.squared_distances(embeddings, params.prototypes)
     logits = prototypes.logits(params, state.alive, embeddings, distances, trainer.head)
@@ -156,8 +179,7 @@ def gated_loss(
             losses.diversity(params.prototypes, state.alive, gates.pair),
             losses.interpretable(distances, state.alive, gates.prototype),
         )
-    gate = jnp.asarray(gates.action)[batch.entity]
-    terms = Terms(*of_prototypes, trainer.objective.loss(state.objective, logits, batch, gate))
+    terms = Terms(*of_prototypes, trainer.objective.loss(state.objective, logits, batch, gates.action))
     weighted = [weight * jnp.asarray(term) for weight, term in zip(trainer.weights, terms, strict=True)]
     return sum(weighted[1:], weighted[0]), (terms, logits)
 
@@ -185,24 +207,47 @@ def init_seeds(trainer: Trainer, seeds: Sequence[int], examples: Examples) -> tu
     return _init_seeds(trainer, np.asarray(seeds, np.int32), examples)
 
 
+@jit_small_steps(static="trainer", effort=lambda _: EFFORTS["light"])
+def _draw_chunk(trainer: Trainer, keys: Array, steps: Array, gates: Gates, examples: Examples) -> Drawn:
+    def one_seed(own: tuple[jax.Array, Array, Gates], examples: Examples) -> Drawn:
+        key, first, gates = own
+        steps = first + jnp.arange(CHUNK_STEPS)
+        return jax.vmap(lambda step: trainer._draw(key, step, gates, examples))(steps)
+
+    return sharded_vmap(one_seed)((keys, steps, gates), examples)
+
+
 @jit_small_steps(static="trainer", effort=lambda _: MODERATE)
-def advance(
-    trainer: Trainer, states: TrainState, gates: Gates, until: Array, examples: Examples
+def _step_chunk(
+    trainer: Trainer, own: tuple[TrainState, Array, Drawn | Gates], examples: Examples | None
 ) -> tuple[TrainState, Terms]:
-    """CHUNK_STEPS more steps for every seed, each up to its own `until` [S]. Terms are [S, steps]."""
+    def one_seed(own: tuple[TrainState, Array, Any], examples: Examples | None) -> tuple[TrainState, Terms]:
+        state, until, given = own
 
-    def one_seed(own: tuple[TrainState, Gates, Array], examples: Examples) -> tuple[TrainState, Terms]:
-        state, gates, until = own
-
-        def step(state: TrainState, _: None) -> tuple[TrainState, Terms]:
-            stepped, terms = trainer.step(state, gates, examples)
+        def step(state: TrainState, drawn: Drawn) -> tuple[TrainState, Terms]:
+            stepped, terms = (
+                trainer.step(state, given, examples) if examples else trainer._descend(state, *drawn)
+            )
             return jax.tree.map(
                 lambda new, old: jnp.where(state.step < until, new, old), stepped, state
             ), terms
 
-        return lax.scan(step, state, length=CHUNK_STEPS)
+        return lax.scan(step, state, None if examples else given, length=CHUNK_STEPS)
 
-    return sharded_vmap(one_seed)((states, gates, until), examples)
+    return sharded_vmap(one_seed)(own, examples)
+
+
+def advance(
+    trainer: Trainer, states: TrainState, gates: Gates, until: Array, examples: Examples
+) -> tuple[TrainState, Terms]:
+    """CHUNK_STEPS more steps for every seed, each up to its own `until` [S]. Terms are [S, steps].
+
+    It is two programs, so that examples of another size compile only the smaller one again.
+    """
+    if type(trainer).step is not Trainer.step:  # a subclass's own step draws for itself
+        return _step_chunk(trainer, (states, until, gates), examples)
+    drawn = _draw_chunk(trainer, states.key, states.step, gates, examples)
+    return _step_chunk(trainer, (states, until, drawn), None)
 
 
 class Stretch(NamedTuple):
