@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
-CPU_LANES = 21
+CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
 CPU_BATCH_VMS = 256
 CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap only slows them
 ACCELERATOR_LANES = 256
@@ -83,7 +83,7 @@ def policies_a_call() -> int:
 
 def lanes_a_call(lanes: int) -> int:
     """Even shares of `lanes`, rounded up so that calibration and the test mostly compile once."""
-    most, step = (CPU_LANES, 7) if jax.default_backend() == "cpu" else (ACCELERATOR_LANES, 32)
+    most, step = (CPU_LANES, CPU_LANES) if jax.default_backend() == "cpu" else (ACCELERATOR_LANES, 32)
     devices = jax.local_device_count()
     calls = -(-lanes // (most * devices))
     return -(-lanes // (calls * step * devices)) * step * devices

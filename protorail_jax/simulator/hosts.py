@@ -14,6 +14,7 @@ from jax import lax
 from protorail_jax.core.arrays import Array, Numeric
 
 NO_HOST = -1
+_UNROLLED = 16
 VARIANCE_UNIT = 100.0  # millicores² in one count of HostCovariance.own, so that a host's sum fits int32
 
 
@@ -83,21 +84,26 @@ def first_least(values: Array) -> Array:
 def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacity: int) -> Any:
     """A kernel cannot scatter, so it loops."""
 
-    def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
-        at, brought = vm
-        held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the rows
-        combined = combine(
-            jax.tree.map(lambda rows: lax.dynamic_index_in_dim(rows, at, 0, False), held), brought
-        )
-        return jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, at, 0), held, combined
-        ), None
+    last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
 
-    vms = jax.tree.map(jnp.transpose, vms)
-    empty = jax.tree.map(lambda rows: jnp.zeros((capacity + 1, *rows.shape[1:]), rows.dtype), vms)
-    # Unsigned, NO_HOST is clamped to the spare row at the end.
-    held, _ = lax.scan(take_in, empty, (host.astype(jnp.uint32), vms), unroll=8)
-    return jax.tree.map(lambda rows: rows[:-1].T, held)
+    def take_in(held: Any, block: tuple[Array, Any]) -> Any:
+        for index in range(len(block[0])):
+            at, vm = jax.tree.map(lambda field: field[..., index], block)
+            held = lax.optimization_barrier(held)  # or JAX 0.12 fuses the steps, and copies the rows
+            combined = combine(load_of(held, at & last_row), vm)
+            held = jax.tree.map(lambda rows, row: with_one(rows, at & last_row, row), held, combined)
+        return held
+
+    def block(start: Numeric, size: int) -> tuple[Array, Any]:
+        return jax.tree.map(
+            lambda field: lax.dynamic_slice_in_dim(field, start, size, -1, allow_negative_indices=False),
+            (host, vms),
+        )
+
+    blocks, rest = divmod(len(host), _UNROLLED)
+    held = jax.tree.map(lambda rows: jnp.zeros((*rows.shape[:-1], last_row + 1), rows.dtype), vms)
+    held = lax.fori_loop(0, blocks, lambda at, held: take_in(held, block(at * _UNROLLED, _UNROLLED)), held)
+    return jax.tree.map(lambda rows: rows[..., :capacity], take_in(held, block(blocks * _UNROLLED, rest)))
 
 
 def joined(hosts: Any, vm: Any) -> Any:

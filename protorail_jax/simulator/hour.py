@@ -48,6 +48,7 @@ class Mode(NamedTuple):
     always_clear: bool = False  # promises `hour.clear`, and skips dead work
     keep_placements: bool = False
     in_kernel: bool = False  # the replay stands in `as_one_kernel`
+    hourly: bool = False  # promises that every hour is a new period, so no rate is carried over
 
 
 class Cluster(NamedTuple):

@@ -71,7 +71,9 @@ def _replay_lane(lane: Lane, inputs: Inputs, mode: Mode, start: Array | None = N
         hour, rates = now
         caution = jnp.where(rates.new_period, next_period_caution, caution)
         advised = Forecast(rates.base[lane.seed], rates.margin[lane.seed], rates.floor).rate(caution)
-        rate = jnp.where(rates.new_period | (cluster.host == NO_HOST), advised, rate)
+        rate = (
+            advised if mode.hourly else jnp.where(rates.new_period | (cluster.host == NO_HOST), advised, rate)
+        )
         limits = inputs.site.limits._replace(sigmas=caution * inputs.site.limits.sigmas)
         vms, site = reserve(hour, rate, rates.covariance), inputs.site._replace(limits=limits)
         cluster, outcome = step(cluster, hour.of_seed(lane.seed), vms, site, mode)

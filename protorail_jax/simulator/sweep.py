@@ -114,8 +114,8 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     site = batch.clusters[0].task.site
     each = [_inputs(batch, policy.forecasts, policy.caution_range) for policy in policies]
     inputs = jax.device_put(Inputs(batch.stacked, *_stack([own[1:] for own in each], len(each))))
-    sticky = site.placement == "sticky"
-    always_clear = not sticky and site.period_hours == 1
+    sticky, hourly = site.placement == "sticky", site.period_hours == 1
+    always_clear = hourly and not sticky
     packer = packer_of(site.packer)
     in_kernel = batching.lane_after_lane() and packer in PACKERS.values()  # a user's own may sort or scatter
     seed, *floats = _stack([jax.tree.map(np.asarray, policy.lanes) for policy in policies], len(policies))
@@ -124,14 +124,16 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     lanes, count = Lane(seed.astype(np.int32), *np.asarray(floats, np.float32)), order.shape[1]
     width = count if keep_placements else batching.lanes_a_call(count)
 
+    @functools.cache
+    def first_slots(*cautions: float) -> int:
+        return max(map(functools.partial(_first_slots, sticky=sticky), each, cautions))
+
     def replay_chunk(first: int) -> Replayed:
         chunk = order[:, np.minimum(np.arange(first, first + width), count - 1)]
         padded = Lane(*(np.take_along_axis(field, chunk, axis=1) for field in lanes))
-        slots = max(
-            map(functools.partial(_first_slots, sticky=sticky), each, padded.caution.max(axis=1).tolist())
-        )
+        slots = first_slots(*padded.caution.max(axis=1) * (not sticky))
         while (int(each[0].site.limits.cpu[0]) + 2) << bits_for(slots) < 2**31:
-            mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel)
+            mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel, hourly)
             part = jax.device_get(replay_lanes(padded, inputs, mode))
             # With every slot in use, relief may have found no host to open.
             if not part.outcome.out_of_slots.any() and not (sticky and part.outcome.hosts.max() == slots):
