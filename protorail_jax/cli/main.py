@@ -6,6 +6,7 @@ flags that its `EVERYDAY` names.
 """
 
 import argparse
+import gc
 import importlib
 import re
 import sys
@@ -107,4 +108,5 @@ def main(flags: argparse.Namespace) -> None:
 def run() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # an interrupt flushes nothing
     logging.set_verbosity(logging.WARNING)  # JAX and Orbax say much at INFO
+    gc.set_threshold(50_000)  # imports and tracing make millions of objects, and little garbage
     app.run(main, flags_parser=parse)

@@ -28,10 +28,13 @@ def comovement(fleet: Fleet, hour: int, window: int, rank: int) -> tuple[np.ndar
     """
     span = slice(max(hour - window, 0), hour)
     live = fleet.live[:, span]
-    cores = fleet.cpu[:, span].astype(np.float64) * fleet.vcpus[:, hour, None]
-    count = live.sum(axis=1)
-    mean = cores.sum(axis=1) / np.maximum(count, 1)
-    deviation = (cores - mean[:, None]) * live / np.sqrt(np.maximum(count - 1, 1))[:, None]
+    count, vcpus = live.sum(axis=1), fleet.vcpus[:, hour]
+    deviation = fleet.cpu[:, span].astype(np.float64)  # changed in place, since this runs for every hour
+    share = deviation.sum(axis=1) / np.maximum(count, 1)
+    deviation -= share[:, None]
+    deviation[~live] = 0
+    deviation *= (vcpus / np.sqrt(np.maximum(count - 1, 1)))[:, None]
+    mean = share * vcpus
     factors = np.zeros((len(mean), rank))
     if kept := min(rank, deviation.shape[1]):
         factors[:, :kept] = _principal_factors(deviation, kept)

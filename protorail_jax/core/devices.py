@@ -122,7 +122,8 @@ def in_threads(function: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> 
     items = list(items)
     if min(_threads(), len(items)) <= 1:
         return [function(item) for item in items]
-    pool = concurrent.futures.ThreadPoolExecutor(_threads())
+    # A few items all start at once, or the last would have one core and leave the others idle.
+    pool = concurrent.futures.ThreadPoolExecutor(len(items) if len(items) < 2 * _threads() else _threads())
     try:
         return list(pool.map(function, items))
     finally:
@@ -130,9 +131,11 @@ def in_threads(function: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> 
 
 
 def split_for_threads(items: ItemT) -> list[ItemT]:
-    """The leading axis in a group for each CPU core. Copies of the last item pad them to one shape."""
+    """The leading axis in about a group for each core. Copies of the last item pad them to one shape."""
     count = len(jax.tree.leaves(items)[0])
     size = -(-count // _threads()) if jax.default_backend() == "cpu" else count
+    if size == 2 and count % 2:  # a copy would cost more than the pairs save
+        size = 1
     if size == count:
         return [items]
     rows = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)

@@ -16,6 +16,7 @@ from protorail_jax.evaluation import frontier, look_ahead, playback
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
+from protorail_jax.simulator.batching import lane_after_lane
 from protorail_jax.simulator.replaying import Lane
 
 
@@ -51,6 +52,28 @@ def fit_and_calibrate(
     Each seed is calibrated on its own replay, as it would be if it were run alone.
     """
 
+    together = functools.partial(
+        _fit_together, fleet=fleet, hours=hours, task=task, level=level, spread=spread
+    )
+    learners = {name: policy for name, policy in policies.items() if policy.kind == "learner"}
+    rules = {name: policy for name, policy in policies.items() if name not in learners}
+    # A small fleet's learners spend much of their fit in Python, on one core. Its rules use the others.
+    small = len(fleet.live) <= task.site.max_cluster_vms and spread is map and lane_after_lane()
+    if not (small and learners and rules) or any(policy.interactive for policy in policies.values()):
+        return together(policies, track)
+    of_learners, of_rules = in_threads(lambda part: together(*part), [(learners, track), (rules, untracked)])
+    return {name: (of_learners | of_rules)[name] for name in policies}
+
+
+def _fit_together(
+    policies: Mapping[str, Policy],
+    track: Tracker,
+    fleet: Fleet,
+    hours: np.ndarray,
+    task: Task,
+    level: str,
+    spread: Spread,
+) -> dict[str, Calibrated]:
     def tracked(description: str) -> Task:
         return dataclasses.replace(task, progress=track(description))
 

@@ -1,7 +1,7 @@
 """From hourly outcomes to the columns of results.csv."""
 
 import numpy as np
-import scipy.stats
+import scipy.special
 
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_DAY
@@ -40,6 +40,6 @@ def hot_rate_interval(hot: np.ndarray, hosts: np.ndarray, confidence: float = 0.
         hot[picked].sum(axis=1) / np.maximum(hosts[picked].sum(axis=1), 1), [tail, 1 - tail]
     )
     events, calm = hot.sum(), hosts.sum() - hot.sum()
-    exact_low = scipy.stats.beta.ppf(tail, events, calm + 1) if events else 0.0
-    exact_high = scipy.stats.beta.ppf(1 - tail, events + 1, calm) if calm else 1.0
+    exact_low = scipy.special.betaincinv(events, calm + 1, tail) if events else 0.0
+    exact_high = scipy.special.betaincinv(events + 1, calm, 1 - tail) if calm else 1.0
     return float(min(low, exact_low)), float(max(high, exact_high))

@@ -126,7 +126,9 @@ def _number_across(host: np.ndarray, clusters: Sequence[np.ndarray]) -> None:
 def _play_all(
     entries: Mapping[str, Entry], level: str, after_each: Callable[[], None], batch: ClusterBatch
 ) -> list[Both]:
-    planned, names = batch.clusters[0].task.site.placement == "planned", list(entries)
+    planned = batch.clusters[0].task.site.placement == "planned"
+    # A forecast of a policy's own takes one thread, so it starts first and the others fill in around it.
+    names = sorted(entries, key=lambda name: type(entries[name].policy).forecast is Policy.forecast)
     most = 1 if planned else policies_a_call()
 
     def play_some(some: list[str]) -> list[Both]:
@@ -139,7 +141,8 @@ def _play_all(
         return played
 
     groups = (names[first : first + most] for first in range(0, len(names), most))
-    return list(itertools.chain(*in_threads(play_some, groups)))
+    played = dict(zip(names, itertools.chain(*in_threads(play_some, groups)), strict=True))
+    return [played[name] for name in entries]
 
 
 def _to_send(entry: Entry) -> Entry:

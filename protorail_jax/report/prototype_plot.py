@@ -1,7 +1,8 @@
 """Prototypes over their members (the paper's Figure 5), from plain arrays of any domain."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,8 @@ MOST_MEMBERS = 2000  # behind one prototype's band
 _COLUMNS = 3
 
 
-class Panel(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Panel:
     """One prototype. NaN in a trajectory leaves a gap."""
 
     title: str
@@ -24,7 +26,7 @@ class Panel(NamedTuple):
     members: np.ndarray  # [N, W] all of them, or a sample
     member_count: int
 
-    @property
+    @functools.cached_property
     def band(self) -> np.ndarray:
         """[3, W] the members' 10th percentile, median and 90th; NaN where none has a value."""
         return pd.DataFrame(self.members).quantile([0.1, 0.5, 0.9]).to_numpy(float)

@@ -86,24 +86,23 @@ def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacit
 
     last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
 
-    def take_in(held: Any, block: tuple[Array, Any]) -> Any:
-        for index in range(len(block[0])):
-            at, vm = jax.tree.map(lambda field: field[..., index], block)
-            held = lax.optimization_barrier(held)  # or JAX 0.12 fuses the steps, and copies the rows
-            combined = combine(load_of(held, at & last_row), vm)
-            held = jax.tree.map(lambda rows, row: with_one(rows, at & last_row, row), held, combined)
-        return held
+    def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
+        at, brought = vm[0] & last_row, vm[1]
+        held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the rows
+        combined = combine(load_of(held, at), brought)
+        return jax.tree.map(lambda rows, row: with_one(rows, at, row), held, combined), None
 
-    def block(start: Numeric, size: int) -> tuple[Array, Any]:
-        return jax.tree.map(
-            lambda field: lax.dynamic_slice_in_dim(field, start, size, -1, allow_negative_indices=False),
-            (host, vms),
-        )
+    def take_block(start: Numeric, size: int, held: Any) -> Any:
+        def rows_of(field: Array) -> Array:
+            return lax.dynamic_slice_in_dim(field, start, size, -1, allow_negative_indices=False).T
 
-    blocks, rest = divmod(len(host), _UNROLLED)
+        return lax.scan(take_in, held, jax.tree.map(rows_of, (host, vms)), unroll=True)[0]
+
+    size = min(len(host), _UNROLLED)
+    blocks, rest = divmod(len(host), size)
     held = jax.tree.map(lambda rows: jnp.zeros((*rows.shape[:-1], last_row + 1), rows.dtype), vms)
-    held = lax.fori_loop(0, blocks, lambda at, held: take_in(held, block(at * _UNROLLED, _UNROLLED)), held)
-    return jax.tree.map(lambda rows: rows[..., :capacity], take_in(held, block(blocks * _UNROLLED, rest)))
+    held = lax.fori_loop(0, blocks, lambda block, held: take_block(block * size, size, held), held)
+    return jax.tree.map(lambda rows: rows[..., :capacity], take_block(blocks * size, rest, held))
 
 
 def joined(hosts: Any, vm: Any) -> Any:
