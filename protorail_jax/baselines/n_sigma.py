@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from protorail_jax.core.comovement import comovement
+from protorail_jax.core.comovement import comovements
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.policy import Covariance, Forecast, Policy, Task, is_warm
 
@@ -30,7 +30,7 @@ class NSigma(Policy):
         if fleet.fine_cpu is not None:  # one sample of each hour, taking the slots in turn
             hour = np.arange(fleet.cpu.shape[1])
             fleet = fleet._replace(cpu=fleet.fine_cpu[:, hour, 7 * hour % fleet.fine_cpu.shape[2]])
-        moments = [comovement(fleet, hour, self.window_hours, self.rank) for hour in hours]
+        moments = comovements(fleet, hours, self.window_hours, self.rank)
         mean, factors, own = (np.stack(field).astype(np.float32) for field in zip(*moments, strict=True))
         warm = is_warm(fleet, hours, self.window_hours)
         rate = np.where(warm, mean / np.maximum(fleet.vcpus[:, hours].T, 1e-3), 1)

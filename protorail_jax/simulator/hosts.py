@@ -87,22 +87,25 @@ def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacit
     last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
 
     def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
-        at, brought = vm[0] & last_row, vm[1]
+        at, brought = vm[0].astype(jnp.uint32) & last_row, vm[1]
         held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the rows
-        combined = combine(load_of(held, at), brought)
-        return jax.tree.map(lambda rows, row: with_one(rows, at, row), held, combined), None
+        row = jax.tree.map(lambda rows: lax.dynamic_index_in_dim(rows, at, 0, False), held)
+        return jax.tree.map(
+            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, at, 0), held, combine(row, brought)
+        ), None
 
     def take_block(start: Numeric, size: int, held: Any) -> Any:
-        def rows_of(field: Array) -> Array:
-            return lax.dynamic_slice_in_dim(field, start, size, -1, allow_negative_indices=False).T
+        block = jax.tree.map(
+            lambda rows: lax.dynamic_slice_in_dim(rows, start, size, allow_negative_indices=False),
+            (host, vms),
+        )
+        return lax.scan(take_in, held, block, unroll=True)[0]
 
-        return lax.scan(take_in, held, jax.tree.map(rows_of, (host, vms)), unroll=True)[0]
-
-    size = min(len(host), _UNROLLED)
+    vms, size = jax.tree.map(jnp.transpose, vms), min(len(host), _UNROLLED)
     blocks, rest = divmod(len(host), size)
-    held = jax.tree.map(lambda rows: jnp.zeros((*rows.shape[:-1], last_row + 1), rows.dtype), vms)
+    held = jax.tree.map(lambda rows: jnp.zeros((last_row + 1, *rows.shape[1:]), rows.dtype), vms)
     held = lax.fori_loop(0, blocks, lambda block, held: take_block(block * size, size, held), held)
-    return jax.tree.map(lambda rows: rows[..., :capacity], take_block(blocks * size, rest, held))
+    return jax.tree.map(lambda rows: rows[:capacity].T, take_block(blocks * size, rest, held))
 
 
 def joined(hosts: Any, vm: Any) -> Any:
