@@ -110,6 +110,18 @@ def lane_by_lane(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
     return sequential_vmap(function) if jax.default_backend() == "cpu" else function
 
 
+def side_by_side(function: Callable[[ItemT], ResultT], items: ItemT) -> ResultT:
+    """`vmap`, but one item goes without: each of its loops would get a bound for every element."""
+    if len(jax.tree.leaves(items)[0]) > 1:
+        return jax.vmap(function)(items)
+    return jax.tree.map(lambda field: field[None], function(jax.tree.map(lambda field: field[0], items)))
+
+
+def even_block(count: int, most: int) -> int:
+    """How many of `count` hours to take at once: a divisor, since a remainder would be compiled apart."""
+    return max(size for size in range(1, max(min(most, count), 1) + 1) if count % size == 0)
+
+
 def _threads() -> int:
     # Programs that span several devices can deadlock when threads launch them in different orders.
     if jax.local_device_count() > 1:

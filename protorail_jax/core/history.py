@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.devices import EFFORTS, Effort, in_threads, jit_small_steps
+from protorail_jax.core.devices import EFFORTS, Effort, even_block, in_threads, jit_small_steps
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 
 # A CPU does best with one hour's window in its cache. An accelerator would idle, so it takes many at once.
@@ -120,9 +120,9 @@ def _map_block(
 
 
 def _hours_at_once(hours: int, cells: int) -> int:
-    """A divisor of `hours`, since a remainder would be compiled apart."""
-    most = 1 if jax.default_backend() == "cpu" else max(ACCELERATOR_WINDOW_CELLS // max(cells, 1), 1)
-    return max(count for count in range(1, min(most, hours) + 1) if hours % count == 0)
+    return even_block(
+        hours, 1 if jax.default_backend() == "cpu" else ACCELERATOR_WINDOW_CELLS // max(cells, 1)
+    )
 
 
 def map_history(

@@ -1,17 +1,20 @@
 """Replaying one policy on one cluster under the planner, at many seeds and cautions."""
 
 import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from protorail_jax import planner
 from protorail_jax.core.arrays import Array, Numeric
-from protorail_jax.core.devices import in_threads, jit_small_steps
+from protorail_jax.core.devices import in_threads, jit_small_steps, side_by_side
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.policy import Beliefs, Forecast
 from protorail_jax.settings import SiteOptions
+from protorail_jax.simulator.batching import planned_seeds_a_call
 from protorail_jax.simulator.replaying import Lane, Replayed
 from protorail_jax.simulator.sweep import ClusterHours
 from protorail_jax.simulator.workload import Workload, workload_of
@@ -19,34 +22,38 @@ from protorail_jax.simulator.workload import Workload, workload_of
 MOST_HOSTS = 4096
 
 
+class _Seed(NamedTuple):
+    number: Numeric
+    lanes: Lane  # [L]
+    knowledge: Any  # its Beliefs where the planner reads the past, else its Forecast
+
+
 @jit_small_steps(static="site")
-def _replay_seed(
-    lanes: Lane,
+def _replay_seeds(
+    seeds: _Seed,
     workload: Workload,
-    knowledge: planner.Past | Forecast,
-    beliefs: Beliefs,
+    past: planner.Past | None,
     hosts: Hosts,
-    seed: Numeric,
     control: Array,  # the risk, and the least and most caution
     site: SiteOptions,
 ) -> Replayed:
-    """One seed's lanes share their scenarios, which vmap then works out once."""
+    """[S, L]. One seed's lanes share their scenarios, which vmap then works out once."""
 
-    def replay(lane: Lane) -> Replayed:
+    def replay(seed: _Seed, lane: Lane) -> Replayed:
         return planner.replay(
             workload,
-            knowledge,
+            past or seed.knowledge,
             hosts,
-            jax.random.key(seed),
+            jax.random.key(seed.number),
             site,
             risk=control[0],
             caution=lane.caution,
             control=lane.gain > 0,
             caution_range=(control[1], control[2]),
-            beliefs=beliefs,
+            beliefs=seed.knowledge if past else Beliefs(),
         )
 
-    return jax.vmap(replay)(lanes)
+    return side_by_side(lambda seed: jax.vmap(functools.partial(replay, seed))(seed.lanes), seeds)
 
 
 def _per_vm(forecast: Forecast, cluster: ClusterHours) -> Forecast:
@@ -88,34 +95,34 @@ def sweep_planned(
         # The slots only bound the search, and too few are doubled, so a look at the test changes no result.
         cores = (fleet.cpu * fleet.vcpus).sum(axis=0) * lanes.caution.max()
     else:
-        knowledge = _per_vm(knowledge, cluster)
+        past, parts = None, _per_vm(knowledge, cluster)[:3]
+        knowledge = Forecast(*(np.asarray(part, np.float32) for part in parts))
         # With one scenario spare slots cost little, and then all policies share one compilation.
         cores = workload.vcpus.sum(axis=1)
     first_slots, workload = _first_slots(cluster, workload, cores), jax.device_put(workload)
 
-    def of_seed(index: int) -> Replayed:
+    indices, counts = np.unique(lanes.seed, return_counts=True)
+    # Calibration has one lane fewer than the test, and a copy costs less than compiling.
+    width = counts.max() + (0 if past else -counts.max() % 3)
+
+    def seed_at(index: int) -> _Seed:
+        padded = np.resize(np.flatnonzero(lanes.seed == index), width)
         own = jax.tree.map(lambda field: np.broadcast_to(field, shape)[index], knowledge)
-        given = (
-            (past, own)
-            if isinstance(own, Beliefs)
-            else (Forecast(*(each.astype(np.float32) for each in own[:3])), Beliefs())
-        )
-        chosen = np.flatnonzero(lanes.seed == index)
-        # Calibration has one lane fewer than the test, and a copy costs less than compiling.
-        padded = chosen if isinstance(own, Beliefs) else np.resize(chosen, len(chosen) + -len(chosen) % 3)
         own_lanes = Lane(*(field[padded].astype(np.float32) for field in lanes))
-        slots = first_slots
+        return _Seed(np.int32(task.seeds[index]), own_lanes, own if past else Forecast(*own[:3]))
+
+    def of_seeds(some: np.ndarray) -> Replayed:
+        seeds, slots = jax.tree.map(lambda *fields: np.stack(fields), *map(seed_at, some)), first_slots
         while slots <= MOST_HOSTS:
             hosts = Hosts.alike(slots, task.site.host_cores, task.site.host_memory_gb)
             control = np.array([task.risk, *caution_range], np.float32)
-            replayed = jax.device_get(
-                _replay_seed(own_lanes, workload, *given, hosts, task.seeds[index], control, site)
-            )
+            replayed = jax.device_get(_replay_seeds(seeds, workload, past, hosts, control, site))
             if replayed.outcome.hosts.max() < slots and not replayed.outcome.out_of_slots.any():
-                return jax.tree.map(lambda field: field[: len(chosen)], replayed)
+                return replayed
             slots *= 2
         raise InputError(f"A cluster needs over {MOST_HOSTS:,} hosts, too many; lower --max_cluster_vms.")
 
-    restore = np.argsort(np.argsort(lanes.seed, kind="stable"))
-    parts = in_threads(of_seed, np.unique(lanes.seed).tolist())
-    return jax.tree.map(lambda *fields: np.concatenate(fields)[restore], *parts)
+    most = planned_seeds_a_call(width)
+    replays = in_threads(of_seeds, np.split(indices, range(most, len(indices), most)))
+    asked, restore = np.arange(width) < counts[:, None], np.argsort(np.argsort(lanes.seed, kind="stable"))
+    return jax.tree.map(lambda *fields: np.concatenate(fields)[asked][restore], *replays)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from protorail_jax.core.devices import even_block
+
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
 CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
 CPU_BATCH_VMS = 256
@@ -14,6 +16,7 @@ CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap onl
 ACCELERATOR_LANES = 256
 ACCELERATOR_BATCH_BYTES = 2**30  # for one policy
 ACCELERATOR_POLICIES = 12
+_LANE_WORDS = 20  # that a VM takes in each lane, roughly
 # Compiling the forecasts and the replay for one more size takes about as long as replaying so many VMs.
 CPU_VMS_A_COMPILATION = 1000
 ACCELERATOR_VMS_A_COMPILATION = 10_000
@@ -54,8 +57,8 @@ def most_clusters(vms: int, hours: int, seeds: int) -> int:
     """How many clusters of this padded size one call may hold."""
     if jax.default_backend() == "cpu":
         return CPU_BATCH_VMS // vms if vms <= CPU_LARGEST_BATCHED else 1
-    # Words for a VM: queues and rates by seed, and at most 20 others, in each hour; about 20 in each lane.
-    words = hours * (4 * seeds + 20) + 20 * min(21 * seeds, ACCELERATOR_LANES)
+    # Words for a VM: queues and rates by seed, and at most 20 others, in each hour; then the lanes.
+    words = hours * (4 * seeds + 20) + _LANE_WORDS * min(21 * seeds, ACCELERATOR_LANES)
     return max(ACCELERATOR_BATCH_BYTES // (4 * words * vms), 1)
 
 
@@ -79,6 +82,17 @@ def lane_after_lane() -> bool:
 
 def policies_a_call() -> int:
     return 1 if jax.default_backend() == "cpu" else ACCELERATOR_POLICIES
+
+
+def hours_a_step(hours: int, cells: int) -> int:
+    """How many independent hours are replayed side by side. `cells` are a policy's VMs in all its lanes."""
+    on_cpu = jax.default_backend() == "cpu"
+    return even_block(hours, 1 if on_cpu else ACCELERATOR_BATCH_BYTES // (4 * _LANE_WORDS * cells))
+
+
+def planned_seeds_a_call(lanes: int) -> int:
+    """With so many `lanes` each."""
+    return 1 if jax.default_backend() == "cpu" else max(ACCELERATOR_LANES // lanes, 1)
 
 
 def lanes_a_call(lanes: int) -> int:

@@ -14,7 +14,6 @@ from jax import lax
 from protorail_jax.core.arrays import Array, Numeric
 
 NO_HOST = -1
-_UNROLLED = 16
 VARIANCE_UNIT = 100.0  # millicores² in one count of HostCovariance.own, so that a host's sum fits int32
 
 
@@ -83,7 +82,6 @@ def first_least(values: Array) -> Array:
 
 def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacity: int) -> Any:
     """A kernel cannot scatter, so it loops."""
-
     last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
 
     def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
@@ -94,15 +92,15 @@ def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacit
             lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, at, 0), held, combine(row, brought)
         ), None
 
-    def take_block(start: Numeric, size: int, held: Any) -> Any:
+    def take_block(start: Numeric, count: int, held: Any) -> Any:
         block = jax.tree.map(
-            lambda rows: lax.dynamic_slice_in_dim(rows, start, size, allow_negative_indices=False),
+            lambda rows: lax.dynamic_slice_in_dim(rows, start, count, allow_negative_indices=False),
             (host, vms),
         )
-        return lax.scan(take_in, held, block, unroll=True)[0]
+        return lax.scan(take_in, held, block, unroll=count == size)[0]
 
-    vms, size = jax.tree.map(jnp.transpose, vms), min(len(host), _UNROLLED)
-    blocks, rest = divmod(len(host), size)
+    size = min(len(host) // 32 + 1, 16)  # of a block, which is unrolled; a small cluster compiles less
+    vms, (blocks, rest) = jax.tree.map(jnp.transpose, vms), divmod(len(host), size)
     held = jax.tree.map(lambda rows: jnp.zeros((last_row + 1, *rows.shape[1:]), rows.dtype), vms)
     held = lax.fori_loop(0, blocks, lambda block, held: take_block(block * size, size, held), held)
     return jax.tree.map(lambda rows: rows[:capacity].T, take_block(blocks * size, rest, held))

@@ -49,6 +49,7 @@ class Mode(NamedTuple):
     keep_placements: bool = False
     in_kernel: bool = False  # the replay stands in `as_one_kernel`
     hourly: bool = False  # promises that every hour is a new period, so no rate is carried over
+    hours_at_once: int = 1  # more promise `always_clear` and no controller, so that hours are independent
 
 
 class Cluster(NamedTuple):

@@ -1,7 +1,6 @@
 """A whole replay as one pure function, and many of them in one compiled call."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
-from protorail_jax.core.devices import LIGHT, as_one_kernel, jit_small_steps, sharded_vmap
+from protorail_jax.core.devices import LIGHT, as_one_kernel, jit_small_steps, sharded_vmap, side_by_side
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.policy import Forecast
 from protorail_jax.settings import SiteOptions
@@ -88,7 +87,21 @@ def _replay_lane(lane: Lane, inputs: Inputs, mode: Mode, start: Array | None = N
         jnp.full(vms, NO_HOST) if start is None else jnp.asarray(start, jnp.int32), jnp.int32(0)
     )
     first: Carry = (cluster, jnp.ones(vms), lane.caution, lane.caution)
-    return lax.scan(one_hour, first, (inputs.hours, inputs.rates))[1]
+    if mode.hours_at_once == 1:
+        return lax.scan(one_hour, first, (inputs.hours, inputs.rates))[1]
+
+    def some_hours(last: Array, now: tuple[Hour, Rates]) -> tuple[Array, Replayed]:
+        ((host, _), *_), replayed = jax.vmap(lambda one: one_hour(first, one))(now)
+        before = jnp.concatenate([last[None], host[:-1]])
+        moves = jnp.sum((now[0].requested > 0) & (before != NO_HOST) & (host != before), axis=1)
+        return host[-1], replayed._replace(outcome=replayed.outcome._replace(moves=moves))
+
+    blocks = jax.tree.map(
+        lambda field: field.reshape(-1, mode.hours_at_once, *field.shape[1:]), (inputs.hours, inputs.rates)
+    )
+    return jax.tree.map(
+        lambda field: lax.collapse(field, 0, 2), lax.scan(some_hours, cluster.host, blocks)[1]
+    )
 
 
 def replay(
@@ -141,13 +154,6 @@ def replay(
     return _replay_lane(lane, inputs, Mode(len(hosts.cores), packer, sticky, keep_placements=True), start)
 
 
-def _side_by_side(function: Callable[[Any], Replayed], items: Any) -> Replayed:
-    if len(jax.tree.leaves(items)[0]) > 1:
-        return jax.vmap(function)(items)
-    # Under vmap even one cluster's queue length is a loop bound for each element, which is slower.
-    return jax.tree.map(lambda field: field[None], function(jax.tree.map(lambda field: field[0], items)))
-
-
 @jit_small_steps(static="mode", matmuls=False, effort=lambda mode: LIGHT if mode.in_kernel else {})
 def replay_lanes(lanes: Lane, inputs: Inputs, mode: Mode) -> Replayed:
     """Every lane of P policies on C clusters, as [P, C, L, T].
@@ -155,7 +161,7 @@ def replay_lanes(lanes: Lane, inputs: Inputs, mode: Mode) -> Replayed:
     `lanes` are [P, L]. The hours of `inputs` have a leading axis C, and the rest of them P and C.
     """
     one_lane = functools.partial(_replay_lane, mode=mode)
-    over = lax.map if mode.in_kernel else _side_by_side
+    over = lax.map if mode.in_kernel else side_by_side
 
     def of_cluster(lanes: Lane, inputs: Inputs) -> Replayed:
         if mode.in_kernel:

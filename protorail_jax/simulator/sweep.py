@@ -123,6 +123,9 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     order = np.argsort(floats[0], axis=1, kind="stable")
     lanes, count = Lane(seed.astype(np.int32), *np.asarray(floats, np.float32)), order.shape[1]
     width = count if keep_placements else batching.lanes_a_call(count)
+    clusters, hours, vms = inputs.hours.requested.shape
+    independent = always_clear and not lanes.gain.any()
+    at_once = batching.hours_a_step(hours, clusters * width * vms) if independent else 1
 
     @functools.cache
     def first_slots(*cautions: float) -> int:
@@ -131,9 +134,9 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     def replay_chunk(first: int) -> Replayed:
         chunk = order[:, np.minimum(np.arange(first, first + width), count - 1)]
         padded = Lane(*(np.take_along_axis(field, chunk, axis=1) for field in lanes))
-        slots = first_slots(*padded.caution.max(axis=1) * (not sticky))
+        slots = first_slots(*padded.caution.max(axis=1) * (not sticky))  # sticky slots ignore the caution
         while (int(each[0].site.limits.cpu[0]) + 2) << bits_for(slots) < 2**31:
-            mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel, hourly)
+            mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel, hourly, at_once)
             part = jax.device_get(replay_lanes(padded, inputs, mode))
             # With every slot in use, relief may have found no host to open.
             if not part.outcome.out_of_slots.any() and not (sticky and part.outcome.hosts.max() == slots):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from protorail_jax.baselines.percentile import KRR, VPA
-from protorail_jax.evaluation import playback
+from protorail_jax.evaluation import planned, playback
 from protorail_jax.evaluation.calibration import grid_lanes
-from protorail_jax.policy import Task
+from protorail_jax.policy import Beliefs, Task
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator import replaying, sweep
+from protorail_jax.simulator import batching, replaying, sweep
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
 
@@ -40,3 +40,35 @@ def test_they_give_the_same_replay_and_lower_for_cuda_and_tpu(monkeypatch, place
     replay = jax.jit(lambda *arrays: replaying.replay_lanes(*arrays, mode))
     program = jax.export.export(replay, platforms=["cuda", "tpu"])(*arrays).mlir_module()
     assert "custom_call" not in program and "xla_cpu" not in program  # no host callback, no CPU kernel
+
+
+def test_independent_hours_go_side_by_side_as_far_as_memory_allows(monkeypatch):
+    hours, modes = np.arange(24, 72), []
+    cluster = sweep.ClusterHours(
+        synthetic_trace(60, days=3).fleet, hours, Task(SiteOptions(host_cores=16, placement="repack"))
+    )
+    forecast, lanes = (
+        VPA.forecast(None, cluster.fleet, hours, cluster.task),
+        grid_lanes(np.array([0.5, 2]), 1),
+    )
+    expected = sweep.sweep(cluster, forecast, lanes, keep_placements=True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(batching, "ACCELERATOR_BATCH_BYTES", 200_000)
+    monkeypatch.setattr(
+        sweep, "replay_lanes", lambda *given: modes.append(given[-1]) or replaying.replay_lanes(*given)
+    )
+    replayed = sweep.sweep(cluster, forecast, lanes, keep_placements=True)
+    assert modes[0].hours_at_once == 16 and expected.outcome.moves[:, 16].all()
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-6), replayed, expected)
+
+
+def test_the_planners_seeds_give_the_same_in_one_call(monkeypatch):
+    task = Task(SiteOptions(host_cores=16, placement="planned"), 0.01, (3, 4))
+    cluster = sweep.ClusterHours(synthetic_trace(20, days=3).fleet, np.arange(60, 72), task)
+    lanes = replaying.Lane(np.array([1, 0, 1]), np.array([1.0, 1.0, 1.5]), np.zeros(3))
+    apart = planned.sweep_planned(cluster, Beliefs(), lanes, (0.5, 2))
+    monkeypatch.setattr(planned, "planned_seeds_a_call", lambda lanes: 2)
+    together = planned.sweep_planned(cluster, Beliefs(), lanes, (0.5, 2))
+    np.testing.assert_array_equal(together.host, apart.host)
+    np.testing.assert_array_equal(together.caution[:, 0], lanes.caution)
+    assert (apart.host[0] != apart.host[1]).any()
