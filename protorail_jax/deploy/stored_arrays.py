@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def write(arrays: dict[str, Any], state: Path) -> dict[str, str | None]:
             with _quiet_orbax():
                 orbax.save(state, arrays)
     except Exception as error:  # Orbax's storage layer has the system's error only in its text
+        time.sleep(0.5)  # its other writes cannot be joined, and a late one would bring the folder back
         if not (code := re.search(r"os_error_code='(\d+)'", f"{error} {error.__cause__}")):
             raise
         raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
