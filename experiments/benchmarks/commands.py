@@ -1,5 +1,6 @@
 """Wall time and peak memory of whole commands, each in a fresh process with no compilation cache."""
 
+import configparser
 import dataclasses
 import functools
 import os
@@ -19,9 +20,17 @@ from protorail_jax.telemetry.options import DataOptions
 BACKTEST = ("backtest", "--out={out}")
 
 
+def _program(checkout: Path) -> list[str]:
+    """What the checkout's own `protorail` script runs."""
+    setup = configparser.ConfigParser()
+    setup.read(checkout / "setup.cfg")
+    module, function = setup["options.entry_points"]["console_scripts"].split("=")[1].strip().split(":")
+    return [sys.executable, "-c", f"from {module} import {function}; {function}()"]
+
+
 def timed_command(benchmark: str, *arguments: str, cache: str = "none", checkout: Path | None = None) -> Row:
     """With this code, or with that of another `checkout`, which then needs absolute paths."""
-    program = [sys.executable, "-c", "from protorail_jax.cli.main import run; run()"]
+    program = _program(checkout or Path(__file__).parents[2])
     start = time.perf_counter()
     words = [*program, *arguments, f"--compile_cache={cache}"]
     process = subprocess.Popen(
