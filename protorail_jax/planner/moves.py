@@ -86,11 +86,11 @@ def packed_of(problem: Problem, host: Array) -> Packed:
 
 def _added(packed: Packed, problem: Problem, vm: Array, host: Array, sign: Numeric) -> Packed:
     """Puts a VM's load on a host's totals, takes it off (-1), or does nothing (0)."""
-    row = packed.log_cost[host] + sign * problem.pressure[vm]
+    log_cost = packed.log_cost.at[host].set(packed.log_cost[host] + sign * problem.pressure[vm])
     here = sign * (jnp.arange(len(packed.memory)) == host)
     return packed._replace(
-        log_cost=packed.log_cost.at[host].set(row),
-        cost=packed.cost.at[host].set(_exp(row)),
+        log_cost=log_cost,
+        cost=packed.cost.at[host].set(_exp(log_cost[host])),  # reading the old table would make XLA copy it
         memory=packed.memory - here * problem.memory[vm],
         groups=None
         if problem.apart is None or packed.groups is None

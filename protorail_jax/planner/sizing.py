@@ -120,13 +120,15 @@ def review(
     strained = with_capacity(0) > tuning.open_above * target.risk
     strained_hours = jnp.where(strained, last.strained_hours + hours, 0)
     spare = jnp.cumsum(target.line * ~in_service) - target.line  # capacity opened before each closed host
-    for_arrivals = (
-        (growth > SURGE) & (jax.vmap(with_capacity)(spare) > target.risk) & (spare < (growth - 1) * capacity)
+    for_arrivals = lax.cond(  # an estimate for each host is costly, and seldom needed
+        strained & (growth > SURGE),
+        lambda: (jax.vmap(with_capacity)(spare) > target.risk) & (spare < (growth - 1) * capacity),
+        lambda: jnp.zeros(len(index), bool),
     )
     worn_out = strained_hours >= tuning.patience_hours
     draining = in_service & ~last.open
     next_host = index == jnp.argmax(~in_service)
-    opened = ~in_service & (strained & for_arrivals | worn_out & ~draining.any() & next_host)
+    opened = ~in_service & (for_arrivals | worn_out & ~draining.any() & next_host)
     # With no two VMs on a host there is no estimate to scale, so the pooled load sizes the hosts.
     opened |= ~in_service & lax.cond(
         (growth > SURGE) & (vms <= 1).all(),
