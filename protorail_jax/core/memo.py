@@ -47,9 +47,8 @@ class Memo:
         with self._lock:  # a second caller waits, since it mostly wants the same hours
             missing, made = [at for at, key in enumerate(keys) if key not in self._rows], {}
             if missing:
-                if len(missing) == 1:  # one hour alone would be compiled apart
-                    missing = list(range(len(hours)))
-                tables = function(fleet, hours[missing])
+                twice = len(missing) == 1 < len(hours)  # one hour alone would be compiled apart
+                tables = function(fleet, hours[missing * 2 if twice else missing])
                 made = {keys[at]: tuple(table[row] for table in tables) for row, at in enumerate(missing)}
                 if self._bytes + (size := sum(table.nbytes for table in tables)) <= MOST_BYTES:
                     self._rows, self._bytes = self._rows | made, self._bytes + size

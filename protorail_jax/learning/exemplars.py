@@ -52,7 +52,7 @@ def _typical_members(parameters: Tree, past: Fleet) -> dict[int, tuple[int, int]
     """By slot, the present member whose last week lies nearest to the median of the members'."""
     vms, end = vm_examples.training_vms(past), past.observed_hours()[-1:]
     centres = kinds.centres_of(parameters["prototypes"], parameters["alive"])
-    points = vm_examples.summaries_of(vms, past, np.repeat(end, 2))[1][0]  # as compiled for training
+    points = vm_examples.summaries(past.select(vms), np.repeat(end, 2))[1][0]  # as compiled for training
     nearest = kinds.nearest_centre(points, np.array([*centres.values()]))
     shown = _hours_shown(past, end)[0, vms] * past.live[vms, end[0]]
 

@@ -29,17 +29,6 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
     return map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "light")
 
 
-def summaries_of(
-    vms: np.ndarray, fleet: Fleet, hours: np.ndarray, memo: Memo | None = None
-) -> tuple[np.ndarray, ...]:
-    """As if the fleet had only these VMs."""
-    if len(fleet.live) > MOST_TRAINING_VMS or np.delete(fleet.live, vms, axis=0).any():
-        return summaries(fleet.select(vms), hours, memo)
-    # The others never ran, so they change nothing, and the whole fleet's forecasts use the same rows.
-    tables = summaries(fleet, hours, memo)
-    return tables if len(vms) == len(fleet.live) else tuple(table.take(vms, axis=1) for table in tables)
-
-
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:
     cpu, live = (np.pad(series, ((0, 0), (WINDOW_HOURS, 0))) for series in (fleet.cpu, fleet.live))
     return UsageSequences(cpu, live, hours.astype(np.int32))
@@ -66,15 +55,15 @@ def examples_of(
     memo: Memo | None = None,
 ) -> Examples:
     """A fleet's training examples, made on the host. The expert's action is the peak of `horizon` hours."""
-    vms = training_vms(past)
-    fleet, hours = past.select(vms), training_hours(past) if hours is None else hours
+    # VMs that come later are cut off first: even their empty columns would change the rounding.
+    fleet, hours = past.select(training_vms(past)), training_hours(past) if hours is None else hours
     size = fleet.vcpus[:, hours].T * (new_vms | is_warm(fleet, hours, WINDOW_HOURS))
     if not size.any():
         raise InputError(
             f"Too little history to train on: no VM has over {WARM_HOURS} hours before calibration."
         )
     target = np.stack([fleet.cpu[:, hour : hour + horizon].max(axis=1) for hour in hours])
-    summary, signatures = summaries_of(vms, past, hours, memo)
+    summary, signatures = summaries(fleet, hours, memo)
     examples = make_examples(summary, target, size, sequences_of(fleet, hours) if sequences else None)
     examples = examples._replace(signature=jax.device_put(signatures))
     if fleet.fine_cpu is None or horizon > 1:

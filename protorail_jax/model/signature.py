@@ -30,7 +30,7 @@ class Behaviour(NamedTuple):
 def _percentiles(roots: Array, live: Array) -> Array:
     """[2, V] the median and P95 of [W, V], by bisection: sorting is an order of magnitude slower in XLA."""
     count = over_rows(jnp.add, lambda seen: seen.astype(jnp.float32), live)
-    needed, roots = jnp.array([[0.5], [0.95]]) * count, jnp.where(live, roots, jnp.inf)
+    needed, roots = jnp.array([[0.5], [0.95]], roots.dtype) * count, jnp.where(live, roots, jnp.inf)
 
     def halve(step: Array, guess: Array) -> Array:
         under = over_rows(jnp.add, lambda root: (root <= guess).astype(jnp.float32), roots[:, None])
