@@ -10,8 +10,13 @@ import numpy as np
 
 from experiments.benchmarks.timing import Row, timed
 from protorail_jax.core.arrays import Array
-from protorail_jax.core.devices import as_one_kernel, in_threads, jit_small_steps, split_for_threads
-from protorail_jax.simulator.batching import lane_after_lane
+from protorail_jax.core.devices import (
+    as_one_kernel,
+    in_threads,
+    jit_small_steps,
+    one_cpu_device,
+    split_for_threads,
+)
 from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
 from protorail_jax.simulator.packers import BEST_FIT
 from protorail_jax.simulator.packing import Queue, pack
@@ -30,7 +35,7 @@ def jax_best_fit(cpu: Array, memory: Array, hosts: int) -> Array:
     def one_lane(vms: Load) -> Array:
         return pack(BEST_FIT, empty, nowhere, vms, queue, limits, 0)[1]
 
-    if lane_after_lane():
+    if one_cpu_device():
         return as_one_kernel(functools.partial(jax.lax.map, one_lane), Load(cpu, memory))
     return jax.vmap(one_lane)(Load(cpu, memory))
 

@@ -7,18 +7,17 @@ at a time, in one kernel, and keeps them in its cache. Other devices and exports
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from protorail_jax.core.arrays import Array
-from protorail_jax.core.devices import as_one_kernel
+from protorail_jax.core.devices import as_one_kernel, one_cpu_device
 
 BLOCK_COLUMNS = 96
 
 
 def _in_blocks(columns: Any) -> bool:
-    return jax.default_backend() == "cpu" and isinstance(columns, int) and columns > 0
+    return one_cpu_device() and isinstance(columns, int) and columns > 0
 
 
 def by_columns(function: Callable[..., Array], *series: Array) -> Array:

@@ -86,6 +86,11 @@ def jit_small_steps(
     return decorate
 
 
+def one_cpu_device() -> bool:
+    """Then loops take their items one after another, so none waits. Other devices take them side by side."""
+    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
+
+
 def as_one_kernel(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
     """Has XLA compile a call into one CPU kernel, as it does unasked for tiny loops.
 
@@ -124,8 +129,11 @@ def even_block(count: int, most: int) -> int:
 
 def _threads() -> int:
     # Programs that span several devices can deadlock when threads launch them in different orders.
-    if jax.local_device_count() > 1:
-        return 1
+    return 1 if jax.local_device_count() > 1 else cores()
+
+
+def cores() -> int:
+    """That our threads may fill."""
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 
@@ -137,7 +145,10 @@ def in_threads(function: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> 
     # A few items all start at once, or the last would have one core and leave the others idle.
     pool = concurrent.futures.ThreadPoolExecutor(len(items) if len(items) < 2 * _threads() else _threads())
     try:
-        return list(pool.map(function, items))
+        futures = [pool.submit(function, item) for item in items]
+        for future in concurrent.futures.as_completed(futures):
+            future.result()  # an error does not wait for the items before it
+        return [future.result() for future in futures]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -1,5 +1,6 @@
 """What a decision knows: a window of history and the present. A window ends the hour before."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +10,20 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.devices import EFFORTS, Effort, even_block, in_threads, jit_small_steps
+from protorail_jax.core.devices import (
+    EFFORTS,
+    Effort,
+    cores,
+    even_block,
+    in_threads,
+    jit_small_steps,
+    one_cpu_device,
+)
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 
 # A CPU does best with one hour's window in its cache. An accelerator would idle, so it takes many at once.
 ACCELERATOR_WINDOW_CELLS = 2**24
+_SPARE_BLOCKS = threading.Semaphore(cores())  # callers are often threads too, and a block takes memory
 
 
 class History(NamedTuple):
@@ -151,5 +161,11 @@ def map_history(
         steps = (hours[padded] - first).astype(np.int32), Present(*(field[padded] for field in present))
         return jax.device_get(_map_block(function, width, at_once, effort, rows, steps, shared))
 
-    parts = in_threads(block, np.split(np.arange(len(hours)), range(length, len(hours), length)))
+    def in_turn(own: np.ndarray) -> Tree:
+        with _SPARE_BLOCKS:
+            return block(own)
+
+    first, *rest = np.split(np.arange(len(hours)), range(length, len(hours), length))
+    # The first may compile, and should keep no other from its turn meanwhile.
+    parts = [block(first), *(in_threads(in_turn, rest) if one_cpu_device() else map(block, rest))]
     return jax.tree.map(lambda *blocks: np.concatenate(blocks)[: len(hours)], *parts)

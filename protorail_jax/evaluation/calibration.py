@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 import operator
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from protorail_jax.core.devices import in_threads
+from protorail_jax.core.devices import in_threads, one_cpu_device
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.core.progress import Tracker, untracked
+from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation import frontier, look_ahead, playback
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
-from protorail_jax.simulator.batching import lane_after_lane
 from protorail_jax.simulator.replaying import Lane
 
 
@@ -51,17 +51,25 @@ def fit_and_calibrate(
 
     Each seed is calibrated on its own replay, as it would be if it were run alone.
     """
-
+    given_up = threading.Event()
     together = functools.partial(
-        _fit_together, fleet=fleet, hours=hours, task=task, level=level, spread=spread
+        _fit_together, fleet=fleet, hours=hours, task=task, level=level, spread=spread, given_up=given_up
     )
     learners = {name: policy for name, policy in policies.items() if policy.kind == "learner"}
     rules = {name: policy for name, policy in policies.items() if name not in learners}
     # A small fleet's learners spend much of their fit in Python, on one core. Its rules use the others.
-    small = len(fleet.live) <= task.site.max_cluster_vms and spread is map and lane_after_lane()
+    small = len(fleet.live) <= task.site.max_cluster_vms and spread is map and one_cpu_device()
     if not (small and learners and rules) or any(policy.interactive for policy in policies.values()):
         return together(policies, track)
-    of_learners, of_rules = in_threads(lambda part: together(*part), [(learners, track), (rules, untracked)])
+
+    def but_calibration(description: str) -> Progress:  # one such bar is enough, and the learners' ends last
+        return (untracked if description == "Calibrating" else track)(description)
+
+    try:
+        parts = [(learners, track), (rules, but_calibration)]
+        of_learners, of_rules = in_threads(lambda part: together(*part), parts)
+    finally:
+        given_up.set()
     return {name: (of_learners | of_rules)[name] for name in policies}
 
 
@@ -73,6 +81,7 @@ def _fit_together(
     task: Task,
     level: str,
     spread: Spread,
+    given_up: threading.Event,
 ) -> dict[str, Calibrated]:
     def tracked(description: str) -> Task:
         return dataclasses.replace(task, progress=track(description))
@@ -91,6 +100,8 @@ def _fit_together(
     entries = dict(
         zip(policies, map(fit, policies) if one_by_one else in_threads(fit, policies), strict=True)
     )
+    if given_up.is_set():  # after an error or Ctrl-C in another thread
+        return {}
     calibrating = dataclasses.replace(tracked("Calibrating"), heeds_down_votes=False)
 
     @functools.cache

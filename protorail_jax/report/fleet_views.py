@@ -11,7 +11,6 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.learning.exemplars import Prototype
 from protorail_jax.learning.inference import explain
 from protorail_jax.learning.prototype_policy import has_prototypes
-from protorail_jax.learning.vm_examples import MOST_TRAINING_VMS
 from protorail_jax.model.features import WINDOW_HOURS
 from protorail_jax.policy import Policy, is_warm
 from protorail_jax.report import summary
@@ -42,19 +41,17 @@ def groups_of(
     """The largest first. A VM that is too new to be rated belongs to none. `parameters` are one seed's."""
     if not has_prototypes(policy):
         return []
-    # VMs pass from one prototype to another in a day, so members are taken at the exemplar's time of day.
-    ends = np.array([prototype.until.removesuffix("Z") for prototype in prototypes], "datetime64[h]")
-    shown = last_hour - (last_hour - (ends - trace.start).astype(int)) % HOURS_PER_DAY
     fleet, day = trace.fleet, np.arange(last_hour + 1 - HOURS_PER_DAY, last_hour + 1)
-    if len(fleet.live) > MOST_TRAINING_VMS:  # for a smaller one, training has compiled a whole day
-        day = np.union1d(shown, last_hour)
     rated = fleet.live[:, day].T & (policy.options.new_vm_priors | is_warm(fleet, day, WINDOW_HOURS))
     assessed = explain(
         policy.encoder, policy.head, jax.tree.map(lambda leaf: leaf[None], parameters), fleet, day
     )
     nearest = np.where(rated, assessed.prototype[0], -1)
     groups = []
-    for prototype, step in zip(prototypes, np.searchsorted(day, shown), strict=True):
+    for prototype in prototypes:
+        # VMs pass from one prototype to another in a day, so members are taken at the exemplar's time of day.
+        exemplar_hour = (np.datetime64(prototype.until.removesuffix("Z"), "h") - trace.start).astype(int)
+        step = (exemplar_hour - day[0]) % HOURS_PER_DAY
         vms = np.flatnonzero(nearest[step] == prototype.slot)
         sizes = fleet.vcpus[vms, day[step]]
         rate = np.average(assessed.rate[0, step, vms], weights=sizes) if len(vms) else np.nan

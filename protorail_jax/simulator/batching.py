@@ -75,11 +75,6 @@ def plan_batches(sizes: Sequence[int], hours: int, seeds: int) -> list[Call]:
     return plans
 
 
-def lane_after_lane() -> bool:
-    """A CPU core replays lanes one after another, so none waits. Other devices take them side by side."""
-    return jax.default_backend() == "cpu" and jax.local_device_count() == 1
-
-
 def policies_a_call() -> int:
     return 1 if jax.default_backend() == "cpu" else ACCELERATOR_POLICIES
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from protorail_jax.core.arrays import Numeric
-from protorail_jax.core.devices import in_threads
+from protorail_jax.core.devices import in_threads, one_cpu_device
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.policy import Forecast, Task
@@ -117,7 +117,7 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     sticky, hourly = site.placement == "sticky", site.period_hours == 1
     always_clear = hourly and not sticky
     packer = packer_of(site.packer)
-    in_kernel = batching.lane_after_lane() and packer in PACKERS.values()  # a user's own may sort or scatter
+    in_kernel = one_cpu_device() and packer in PACKERS.values()  # a user's own may sort or scatter
     seed, *floats = _stack([jax.tree.map(np.asarray, policy.lanes) for policy in policies], len(policies))
     # Lanes of like caution need about as many hosts, so they share a call.
     order = np.argsort(floats[0], axis=1, kind="stable")

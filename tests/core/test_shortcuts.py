@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,14 @@ import pytest
 from protorail_jax.baselines.percentile import VPA
 from protorail_jax.core import columns, memo
 from protorail_jax.core.comovement import comovement, comovements
-from protorail_jax.core.devices import joined, split_for_threads
+from protorail_jax.core.devices import cores, joined, one_cpu_device, split_for_threads
 from protorail_jax.evaluation.calibration import fit_and_calibrate
 from protorail_jax.learning import vm_examples
 from protorail_jax.learning.objectives import CrossEntropy
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
 from protorail_jax.model.encoders import SummaryEncoder
-from protorail_jax.policy import Forecast, Task, rates_over
+from protorail_jax.policy import Forecast, Policy, Task, rates_over
 from protorail_jax.settings import ModelOptions, SiteOptions
 from protorail_jax.simulator import hosts
 from protorail_jax.telemetry.synthetic import synthetic_trace
@@ -75,6 +76,7 @@ def test_a_memo_works_out_again_only_the_hours_whose_window_changed(monkeypatch)
     changed.cpu[7, 70] += 0.1
     assert worked_out(kept, FLEET.before(80), HOURS[:20]) == [*range(60, 80)]
     assert worked_out(kept, FLEET, HOURS) == [*range(80, 90)]
+    assert worked_out(kept, FLEET, HOURS + 1) == [90, 90]
     assert worked_out(kept, changed, HOURS) == [70, 71, 72, 73]
     assert worked_out(kept, FLEET._replace(service=FLEET.service[::-1]), HOURS) == [*HOURS]
     monkeypatch.setattr(memo, "MOST_BYTES", 0)
@@ -101,6 +103,33 @@ def test_rules_calibrate_alike_alone_and_while_a_learner_fits():
     for name, policy in (("vpa", VPA), ("learner", LEARNER)):
         alone = fit_and_calibrate({name: policy}, FLEET, HOURS, task, "vm")[name]
         np.testing.assert_equal(both[name][1:], alone[1:])
+
+
+def test_a_rules_error_waits_for_no_learner():
+    refused, fitted = threading.Event(), threading.Event()
+
+    class Slow(PrototypePolicy):
+        def fit(self, fleet, task):
+            refused.wait(60)
+            fitted.set()
+            raise KeyError("the learner")
+
+    class Broken(Policy):
+        def fit(self, fleet, task):
+            raise KeyError("the rule")
+
+    if cores() < 2 or not one_cpu_device():
+        pytest.skip("rules run beside learners only on several cores of one CPU device")
+    with pytest.raises(KeyError, match="the rule"):
+        fit_and_calibrate({"learner": Slow(), "rule": Broken()}, FLEET, HOURS, Task(), "vm")
+    assert not fitted.is_set()
+    refused.set()
+
+
+def test_a_vm_that_comes_later_changes_no_bit_of_the_examples():
+    longer = FLEET.select(np.r_[0, :60])
+    longer.live[0] = False
+    jax.tree.map(np.testing.assert_array_equal, *map(vm_examples.examples_of, (longer, FLEET)))
 
 
 def test_training_in_chunks_takes_the_trainers_own_step():

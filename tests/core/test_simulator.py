@@ -8,7 +8,7 @@ from protorail_jax.baselines.n_sigma import NSigma
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.policy import Forecast, Task
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator import batching, workload
+from protorail_jax.simulator import workload
 from protorail_jax.simulator.control import GAIN
 from protorail_jax.simulator.mover import RELIEF_RESERVE_HOURS
 from protorail_jax.simulator.replaying import Lane
@@ -85,7 +85,7 @@ def test_agrees_exactly_with_the_plain_reference(case, setting):
 def test_lanes_side_by_side_give_what_they_give_one_after_another(monkeypatch, setting):
     (fleet, rates), site = random_case(0), dataclasses.replace(SITE, **setting)
     expected = placed(fleet, TEST_HOURS, site, Forecast(0.0, rates), LANES)
-    monkeypatch.setattr(batching, "lane_after_lane", lambda: False)
+    monkeypatch.setattr("protorail_jax.simulator.sweep.one_cpu_device", lambda: False)
     np.testing.assert_equal(placed(fleet, TEST_HOURS, site, Forecast(0.0, rates), LANES), expected)
 
 
