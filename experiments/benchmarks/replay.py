@@ -1,4 +1,4 @@
-"""Whole replays of a week: sticky and repack beside Numba, and planned alone."""
+"""Whole replays of a week: sticky, repack and planned, each beside Numba."""
 
 import os
 
@@ -10,16 +10,20 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import grid_lanes
 from protorail_jax.evaluation.planned import sweep_planned
+from protorail_jax.planner.moves import luck_of
 from protorail_jax.policy import Beliefs, Forecast, Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
-from protorail_jax.simulator.replaying import Lane
+from protorail_jax.simulator.replaying import Lane, Replayed
 from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep_policies
 from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
 SEEDS = (0, 1, 2)
+SMALL_FLEET = 100  # VMs, among which near-ties are so rare that every lane of the planner must agree
+# On its means for a lane and hour: five times what rounding has moved them on five seeds of Bitbrains.
+TOLERANCES = {"hosts": 0.01, "hot": 0.01, "moves": 0.05}
 
 
 def last_week(quick: bool, data: str | None, placement: str, risk: float = 0.001) -> ClusterHours:
@@ -68,14 +72,44 @@ def _beside_numba(cluster: ClusterHours) -> list[Row]:
     ]
 
 
+def _planned_in_jax(cluster: ClusterHours) -> tuple[Replayed, Row]:
+    cautions = frontier.PLANNER_CAUTIONS
+    lanes, extremes = Lane(np.zeros(len(cautions), int), cautions, np.zeros(len(cautions))), cautions[[0, -1]]
+    replayed, time = timed(lambda: sweep_planned(cluster, Beliefs(), lanes, tuple(extremes)), repeats=1)
+    return replayed, row(cluster, len(cautions), f"JAX, {jax.default_backend()}", time)
+
+
 def planned(quick: bool, data: str | None) -> Row:
     """One seed of the planner on history, at the back-test's cautions."""
-    cluster, cautions = last_week(quick, data, "planned", 0.01), frontier.PLANNER_CAUTIONS
-    lanes = Lane(np.zeros(len(cautions), int), cautions, np.zeros(len(cautions)))
-    _, time = timed(lambda: sweep_planned(cluster, Beliefs(), lanes, (cautions[0], cautions[-1])), repeats=1)
-    return row(cluster, len(cautions), f"JAX, {jax.default_backend()}", time)
+    return _planned_in_jax(last_week(quick, data, "planned", 0.01))[1]
+
+
+def _check_planned(replayed: Replayed, counts: np.ndarray, placements: np.ndarray) -> None:
+    """Where two costs are almost equal, most often for an idle VM, rounding chooses and a lane drifts.
+
+    A difference in logic would show in most lanes, so a third must have every VM on the same host throughout.
+    """
+    same = (replayed.host == placements).all(axis=(1, 2))
+    needed = len(same) if placements.shape[2] <= SMALL_FLEET else len(same) // 3
+    assert same.sum() >= needed, f"Only {same.sum()} of {len(same)} lanes place their VMs alike."
+    for index, (name, tolerance) in enumerate(TOLERANCES.items()):
+        ours, theirs = getattr(replayed.outcome, name), counts[:, index]
+        np.testing.assert_array_equal(ours[same], theirs[same], err_msg=name)
+        np.testing.assert_allclose(ours.mean(), theirs.mean(), rtol=0, atol=tolerance, err_msg=name)
+
+
+def _planned_beside_numba(cluster: ClusterHours) -> list[Row]:
+    from experiments.benchmarks import numba_planned
+
+    (replayed, ours), cautions = _planned_in_jax(cluster), frontier.PLANNER_CAUTIONS
+    luck = np.asarray(luck_of(jax.random.key(SEEDS[0]), len(cluster.fleet.live)))
+    slots = 2 * int(replayed.outcome.hosts.max()) + 16
+    results, theirs = timed(lambda: numba_planned.replay(cluster, cautions, luck, slots), repeats=1)
+    _check_planned(replayed, *results)
+    return [ours, row(cluster, len(cautions), f"Numba, {numba_planned.THREADS} threads", theirs)]
 
 
 def measure(quick: bool, data: str | None) -> list[Row]:
     clusters = [last_week(quick, data, placement) for placement in ("sticky", "repack")]
-    return [*(each for cluster in clusters for each in _beside_numba(cluster)), planned(quick, data)]
+    rows = [each for cluster in clusters for each in _beside_numba(cluster)]
+    return rows + _planned_beside_numba(last_week(quick, data, "planned", 0.01))
