@@ -186,9 +186,8 @@ def _to_cheapest(packed: Packed, problem: Problem, vm: int) -> None:
 @kernel
 def _clear(packed: Packed, problem: Problem, for_memory: bool, most: int) -> int:
     """Moves VMs, the largest first, off hosts whose memory is outgrown, or else off closed ones."""
-    closed = ~packed.open  # as in the planner, a host that opens on the way still counts as closed
     for done in range(most):
-        wrong, chosen = packed.free < 0 if for_memory else closed, -1
+        wrong, chosen = packed.free < 0 if for_memory else ~packed.open, -1
         for vm, host in enumerate(packed.host):
             if host >= 0 and wrong[host] and (chosen < 0 or problem.memory[vm] > problem.memory[chosen]):
                 chosen = vm

@@ -39,8 +39,8 @@ def by_columns(function: Callable[..., Array], *series: Array) -> Array:
     return jnp.concatenate([whole, blocks[..., -1, -columns % width :]], axis=-1)
 
 
-def over_rows(combine: jnp.ufunc, term: Callable[..., Array], *series: Array) -> Array:
-    """[V] the terms of each row of [W, V] `series`, combined. No term is negative."""
+def over_rows(combine: Any, term: Callable[..., Array], *series: Array) -> Array:
+    """[V] the terms of each row of [W, V] `series`, combined by a ufunc. No term is negative."""
     if not _in_blocks(series[0].shape[-1]):
         return combine.reduce(term(*series), axis=0)
     first = jnp.zeros_like(term(*(each[0] for each in series)))

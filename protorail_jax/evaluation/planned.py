@@ -95,8 +95,8 @@ def sweep_planned(
         # The slots only bound the search, and too few are doubled, so a look at the test changes no result.
         cores = (fleet.cpu * fleet.vcpus).sum(axis=0) * lanes.caution.max()
     else:
-        past, parts = None, _per_vm(knowledge, cluster)[:3]
-        knowledge = Forecast(*(np.asarray(part, np.float32) for part in parts))
+        base, margin, floor = (np.asarray(part, np.float32) for part in _per_vm(knowledge, cluster)[:3])
+        past, knowledge = None, Forecast(base, margin, floor)
         # With one scenario spare slots cost little, and then all policies share one compilation.
         cores = workload.vcpus.sum(axis=1)
     first_slots, workload = _first_slots(cluster, workload, cores), jax.device_put(workload)

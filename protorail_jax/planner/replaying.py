@@ -60,20 +60,20 @@ def coarser(cpu: Array, hours: int) -> Array:
 
 
 def _move_off(
-    packed: Packed, problem: Problem, open: Array, choose: Callable[[Packed], Array], most: Numeric
+    packed: Packed, problem: Problem, open: Array, choose: Callable[[Packed, Array], Array], most: Numeric
 ) -> tuple[Packed, Array, Array]:
     """Moves the VM with the highest positive `choose` score while there is one and it fits somewhere."""
     Carry = tuple[Packed, Array, Array, Array]
 
     def move_one(carry: Carry) -> Carry:
         packed, open, done, _ = carry
-        vm = jnp.argmax(choose(packed))
+        vm = jnp.argmax(choose(packed, open))
         target, fits = moves.cheapest_host(packed, problem, vm, open)
         open |= fits & (jnp.arange(len(open)) == target)
         return moves.moved(packed, problem, vm, target, fits), open, done + fits, fits
 
     def goes_on(carry: Carry) -> Array:
-        return carry[3] & (carry[2] < most) & (choose(carry[0]).max() > 0)
+        return carry[3] & (carry[2] < most) & (choose(carry[0], carry[1]).max() > 0)
 
     return lax.while_loop(goes_on, move_one, (packed, open, jnp.int32(0), jnp.bool_(True)))[:3]
 
@@ -83,17 +83,17 @@ def _act(
 ) -> tuple[Packed, Array, Array]:
     """One hour's work: memory that has outgrown a host, then arrivals, then moves that pay, then a drain."""
 
-    def overflowing(packed: Packed) -> Array:
+    def overflowing(packed: Packed, _: Array) -> Array:
         return (packed.host >= 0) * (packed.memory[packed.host] < 0) * problem.memory
 
     packed, open, forced = _move_off(moves.packed_of(problem, host), problem, open, overflowing, len(host))
     packed, open = moves.place_waiting(packed, problem, open, luck)
 
-    def on_a_closed_host(packed: Packed) -> Array:
+    def on_a_closed_host(packed: Packed, open: Array) -> Array:
         return (packed.host >= 0) * ~open[packed.host] * (1.0 + problem.memory)
 
     # While a host drains, only a move that pays well comes before it.
-    least_gain = jnp.where(on_a_closed_host(packed).any(), 1.0, least_gain)
+    least_gain = jnp.where(on_a_closed_host(packed, open).any(), 1.0, least_gain)
     packed, paid = moves.descend(packed, problem, open, allowed - forced, least_gain)
     packed, open, drained = _move_off(packed, problem, open, on_a_closed_host, allowed - forced - paid)
     return packed, open, forced + paid + drained

@@ -9,6 +9,7 @@ import pytest
 
 from protorail_jax import planner, simulator
 from protorail_jax.core.fleet import Fleet
+from protorail_jax.planner.replaying import _act
 from protorail_jax.policy import Forecast
 from protorail_jax.settings import SiteOptions
 
@@ -214,3 +215,11 @@ def test_rates_are_one_scenario_and_a_replay_can_start_from_a_placement():
     run = replay(start)
     reserved = np.bincount(run.host[-1], minlength=16) * 2
     assert (np.asarray(run.host[0]) == start).all() and (reserved <= 0.85 * TABLE.cores).all()
+
+
+def test_a_vm_that_a_drain_takes_to_a_new_host_stays_there():
+    scenarios = planner.single_scenario(np.ones(2, np.float32))
+    problem = planner.problem_of(scenarios, LINE, np.array([6, 6]), np.full(HOSTS, 9), np.ones(2, bool))
+    host, open = jnp.array([0, 2]), jnp.array([True, False, False])  # the last is being freed
+    packed, open, moved = _act(jax.tree.map(jnp.asarray, problem), host, open, 10, 0.03, jnp.ones(2))
+    assert (packed.host.tolist(), open.tolist(), moved) == ([0, 1], [True, True, False], 1)
