@@ -14,6 +14,7 @@ from protorail_jax.core.devices import in_threads
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.memo import Memo
+from protorail_jax.core.padding import padded_fleet, staggered
 from protorail_jax.core.progress import silent
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
@@ -23,7 +24,7 @@ from protorail_jax.evaluation.emitted import AtRestarts
 from protorail_jax.evaluation.planned import sweep_planned
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Beliefs, Forecast, Policy, Task, pool_by_service
-from protorail_jax.simulator.batching import Call, plan_batches, policies_a_call, staggered
+from protorail_jax.simulator.batching import Call, plan_batches, policies_a_call
 from protorail_jax.simulator.hour import Outcome
 from protorail_jax.simulator.replaying import Lane, Replayed
 from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep_policies
@@ -180,7 +181,7 @@ def play(
             if len(clusters) == 1:
                 return ClusterHours(fleet, hours, quiet, members)
             own_task = dataclasses.replace(quiet, memo=Memo())  # which goes when the batch is done
-            return ClusterHours(protocol.padded_fleet(fleet, members, vms), hours, own_task, members)
+            return ClusterHours(padded_fleet(fleet, members, vms), hours, own_task, members)
 
         return ClusterBatch([own_hours(clusters[index]) for index in call.clusters], call.width)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
+from protorail_jax.core.padding import padded_fleet, round_size
 from protorail_jax.policy import WARM_HOURS
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.batching import round_size
 from protorail_jax.telemetry.trace import Trace
 
 LEAST_TRAINING_HOURS = WARM_HOURS + 12
@@ -82,15 +82,6 @@ def split_clusters(fleet: Fleet, most_live: int) -> list[np.ndarray]:
         dealt = np.random.default_rng(0).permutation(members)
         clusters += [np.sort(dealt[part::parts]) for part in range(parts)]
     return clusters
-
-
-def padded_fleet(fleet: Fleet, members: np.ndarray, vms: int) -> Fleet:
-    """The members' fleet, filled up to `vms` with VMs that never run."""
-    padded = fleet.select(np.pad(members, (0, vms - len(members)), mode="edge"))
-    for series in padded:
-        if np.ndim(series) >= 2:
-            series[len(members) :] = 0
-    return padded
 
 
 def cluster_fleet(fleet: Fleet, members: np.ndarray, alone: bool) -> Fleet:

@@ -8,6 +8,7 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.history import History, Present, map_history
 from protorail_jax.core.memo import Memo
+from protorail_jax.core.padding import padded_fleet, round_size, staggered
 from protorail_jax.learning.examples import Examples, UsageSequences, make_examples
 from protorail_jax.model.features import WINDOW_HOURS, summarise
 from protorail_jax.model.signature import signature
@@ -26,7 +27,12 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
     """[T, V, F] features and [T, V, 5] signatures for decisions at `hours`."""
     if memo is not None:
         return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
-    return map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "light")
+    vms = len(fleet.live)
+    # A fit, its refit and their forecasts differ by a few VMs. A cluster comes padded, to a multiple of 16.
+    if vms % 16 and vms <= MOST_TRAINING_VMS:
+        fleet = padded_fleet(fleet.before(hours[-1] + 1), np.arange(vms), staggered(round_size(vms)))
+    tables = map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "light")
+    return tuple(table[:, :vms] for table in tables)
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:

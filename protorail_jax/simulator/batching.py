@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from protorail_jax.core.devices import even_block
+from protorail_jax.core.padding import round_size
 
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
 CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
@@ -28,16 +29,6 @@ class Call(NamedTuple):
     clusters: np.ndarray  # their indices
     vms: int  # that each is padded to
     width: int  # C of the call, which copies of the last cluster fill
-
-
-def round_size(vms: int) -> int:
-    """Rounds up to a multiple of 32, and to one of four sizes in each doubling."""
-    return vms + -vms % max((1 << vms.bit_length()) // 8, 32)
-
-
-def staggered(vms: int) -> int:
-    """Rows of whole KiB compete for a few places in the cache, which slows forecasts by a third."""
-    return vms + 16 * (vms % 256 == 0)
 
 
 def padded_sizes(sizes: Sequence[int]) -> np.ndarray:
