@@ -11,6 +11,7 @@ import numpy as np
 
 from protorail_jax.core.devices import in_threads, one_cpu_device
 from protorail_jax.core.fleet import Fleet
+from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation import frontier, look_ahead, playback
@@ -51,15 +52,17 @@ def fit_and_calibrate(
 
     Each seed is calibrated on its own replay, as it would be if it were run alone.
     """
-    given_up = threading.Event()
+    given_up, small = threading.Event(), len(fleet.live) <= task.site.max_cluster_vms
+    if not small:  # its clusters share no features with the training, so those go when this returns
+        task = dataclasses.replace(task, memo=Memo())
     together = functools.partial(
         _fit_together, fleet=fleet, hours=hours, task=task, level=level, spread=spread, given_up=given_up
     )
     learners = {name: policy for name, policy in policies.items() if policy.kind == "learner"}
     rules = {name: policy for name, policy in policies.items() if name not in learners}
     # A small fleet's learners spend much of their fit in Python, on one core. Its rules use the others.
-    small = len(fleet.live) <= task.site.max_cluster_vms and spread is map and one_cpu_device()
-    if not (small and learners and rules) or any(policy.interactive for policy in policies.values()):
+    overlap = small and spread is map and one_cpu_device() and learners and rules
+    if not overlap or any(policy.interactive for policy in policies.values()):
         return together(policies, track)
 
     def but_calibration(description: str) -> Progress:  # one such bar is enough, and the learners' ends last
