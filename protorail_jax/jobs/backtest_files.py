@@ -84,8 +84,8 @@ def _groups(run: Backtested, shown: Model | None, kept: Model | None) -> list[fl
         checkpoint.probe_rates(kept)  # compiles what saving it needs, while the plots are drawn
     if not shown:
         return []
-    last_hour = run.backtest.folds[-1].test[-1]
-    return fleet_views.groups_of(shown.policy, shown.parameters, shown.prototypes, run.trace, last_hour)
+    last_hour, most = run.backtest.folds[-1].test[-1], run.settings.site.max_cluster_vms
+    return fleet_views.groups_of(shown.policy, shown.parameters, shown.prototypes, run.trace, last_hour, most)
 
 
 def _pictures(run: Backtested) -> dict[str, bytes]:

@@ -126,7 +126,8 @@ def _train(
     if tells_kinds(policy):
         lines.append(f"Kinds: {', '.join(prototype.name for prototype in model.prototypes)}.")
     if out:
-        groups = groups_of(policy, model.parameters, model.prototypes, trace, trace.fleet.live.shape[1] - 1)
+        last_hour = trace.fleet.live.shape[1] - 1
+        groups = groups_of(policy, model.parameters, model.prototypes, trace, last_hour, site.max_cluster_vms)
         _write(model, trace, groups, curves.table(), settings, out)
         for group in groups:
             if settings.own.checkpoint and not group.panel.member_count:

@@ -14,6 +14,7 @@ import protorail_jax as pr
 from protorail_jax.deploy import caution, inputs
 from protorail_jax.deploy.options import CautionOptions
 from protorail_jax.evaluation import emitted, playback
+from protorail_jax.report.fleet_views import groups_of
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN
 from protorail_jax.simulator.replaying import Lane
@@ -58,6 +59,21 @@ def test_rates_are_those_that_the_backtest_places(table, trace, variant, level, 
     assert advised["rate"][1:].std() > 0.01
     if level == "service":
         assert (advised[1:].query("service != ''").groupby("service")["advised_rate"].nunique() == 1).all()
+
+
+@pytest.mark.parametrize("most_vms", [2000, 10])
+def test_a_reports_prototypes_have_the_members_and_rates_that_are_advised(table, trace, variant, most_vms):
+    model, last = variant(site=SiteOptions(max_cluster_vms=most_vms)), trace.fleet.live.shape[1] - 1
+    now = [each._replace(until=f"{trace.timestamps(np.array([last]))[0]}Z") for each in model.prototypes]
+    groups = groups_of(model.policy, model.parameters, now, trace, last, most_vms)
+
+    advised = by_vm(before(table, 1), model).drop("vm-00")
+    assert sum(len(group.last_vms) for group in groups) == len(advised)
+    for group in filter(lambda group: len(group.last_vms), groups):
+        own = advised[advised["prototype"] == group.prototype.name]
+        assert [trace.vm_ids[vm] for vm in group.last_vms] == list(own.index)
+        rate = np.average(scipy.special.expit(own["logit"]), weights=own["vcpus"])
+        assert group.rate == pytest.approx(rate, abs=2e-6)
 
 
 def test_contributions_sum_to_the_logit_that_gives_the_rate(plain, model):
