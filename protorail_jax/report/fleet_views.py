@@ -45,6 +45,7 @@ def _assessed(
     rate, prototype = np.zeros((len(hours), vms), np.float32), np.zeros((len(hours), vms), int)
     for members in split_clusters(fleet, max_cluster_vms) if vms > max_cluster_vms else [np.arange(vms)]:
         count = len(members)
+        # Staggered, unlike `cluster_fleet`: an unplanned replay has mostly compiled that size already.
         cluster = fleet if count == vms else padded_fleet(fleet, members, staggered(round_size(count)))
         own = explain(policy.encoder, policy.head, one_seed, cluster, hours)
         rate[:, members], prototype[:, members] = own.rate[0, :, :count], own.prototype[0, :, :count]
