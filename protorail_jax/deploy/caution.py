@@ -6,11 +6,11 @@ import numpy as np
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.core.notices import Notice
 from protorail_jax.deploy import hot_hosts
 from protorail_jax.deploy.inputs import Previous
 from protorail_jax.deploy.model import Caution, Model, caution_of
 from protorail_jax.deploy.options import CautionOptions
-from protorail_jax.deploy.safety import Unsafe
 from protorail_jax.evaluation import protocol
 from protorail_jax.evaluation.backtest import check_inputs
 from protorail_jax.evaluation.calibration import Tracker, fit_and_calibrate
@@ -68,16 +68,16 @@ def _continues(model: Model, previous: Previous | None) -> bool:
     return previous is not None and previous.model == model.id and previous.caution is not None
 
 
-def warnings_of(seen: hot_hosts.Seen | None, model: Model, previous: Previous | None) -> list[str]:
+def warnings_of(seen: hot_hosts.Seen | None, model: Model, previous: Previous | None) -> list[Notice]:
     """A new calibration is the remedy for a blown budget, so it lets `--strict` pass."""
     if seen is None:
         return []
     blown = seen.hot > hot_hosts.most_hot(seen.host_hours, model.risk.risk)
     text = f"Blown budget: {seen.against(model.risk.risk)}"
     if _continues(model, previous):
-        return [Unsafe("blown_budget", f"{text} Look at those hosts, and run `train` again.")] * blown
-    return [text] * blown + [
-        "--previous is of another calibration, so hot host-hours do not move the caution."
+        return [Notice(f"{text} Look at those hosts, and run `train` again.", "blown_budget")] * blown
+    return [Notice(text)] * blown + [
+        Notice("--previous is of another calibration, so hot host-hours do not move the caution.")
     ]
 
 

@@ -192,7 +192,7 @@ def render(recommendation: Recommendation, form: str, manifests: Manifests | Non
     lines += [
         f"Skipped {count:,}: {why}." for why, count in collections.Counter(skipped.values()).most_common()
     ]
-    header = comments(recommendation.heading, *recommendation.warnings, *warnings)
+    header = comments(recommendation.heading, *(each.text for each in recommendation.warnings), *warnings)
     review = header + comments(*(f"Skipped {vm_id!r}: {why}." for vm_id, why in skipped.items()))
     rolling = {target for target, patch in changed.items() if patch.restarts and form == "kubernetes"}
     beside: dict[str, str | pd.DataFrame] = {

@@ -1,13 +1,12 @@
 """A run of `recommend` as gauges in Prometheus' text format, for the rules in operations/alerts.yml."""
 
 import time
-import typing
 
 import numpy as np
 
+from protorail_jax.core.notices import CAUSES, causes_of
 from protorail_jax.deploy.model import end_of
 from protorail_jax.deploy.recommendation import Recommendation
-from protorail_jax.deploy.safety import Cause, Unsafe
 from protorail_jax.evaluation.guardrails import GUARDRAILS
 
 
@@ -28,7 +27,7 @@ def _seconds(moment: np.datetime64) -> float:
 
 def render(recommendation: Recommendation, withheld: bool) -> str:
     table, model, seen = recommendation.table, recommendation.model, recommendation.seen
-    causes = {warning.cause for warning in recommendation.warnings if isinstance(warning, Unsafe)}
+    causes = causes_of(recommendation.warnings)
     totals = recommendation.totals
     gauges = [
         _gauge("last_run_timestamp_seconds", "When recommend last finished", int(time.time())),
@@ -36,7 +35,7 @@ def render(recommendation: Recommendation, withheld: bool) -> str:
         _gauge(
             "unsafe",
             "1 for each cause that makes the rates unsafe to apply",
-            {cause: cause in causes for cause in typing.get_args(Cause)},
+            {cause: cause in causes for cause in CAUSES},
             "cause",
         ),
         _gauge("data_end_timestamp_seconds", "When the data ends", _seconds(end_of(recommendation.trace))),

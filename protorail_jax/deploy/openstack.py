@@ -211,5 +211,7 @@ def render(
         raise InputError("--hosts needs to know where each VM is; add a host column to --inventory.")
     else:
         body = _by_cluster(recommendation, vms, track, current_ratio)
-    header = comments(recommendation.heading, *recommendation.warnings, *body.warnings, *_USAGE)
+    header = comments(
+        recommendation.heading, *(each.text for each in recommendation.warnings), *body.warnings, *_USAGE
+    )
     return dataclasses.replace(body, text=f"#!/bin/sh\n{header}{_FUNCTION}{body.text}")

@@ -55,7 +55,6 @@ class OutputOptions(Options):
     hosts: str | None = option(
         None, "openstack: a table of host with its cores, for hosts of different sizes"
     )
-    strict: bool = option(False, "Write no rates, and exit 3, if a warning makes them unsafe to apply")
     metrics: str | None = option(
         None, "Also write this run's gauges to this file, in Prometheus' text format"
     )

@@ -9,6 +9,7 @@ import pandas as pd
 from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import votes
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
+from protorail_jax.core.notices import Notice
 from protorail_jax.core.patterns import matching
 from protorail_jax.core.text import counted
 from protorail_jax.deploy import safety
@@ -36,7 +37,7 @@ class Recommendation:
     model: Model
     trace: Trace
     inventory: Inventory
-    warnings: list[str]
+    warnings: list[Notice]
     plain: Forecast  # [V] each for the table's rows, before guardrails
     previous: Previous | None
     seen: Seen | None = None
@@ -96,7 +97,9 @@ def _explanation(model: Model, explained: Explained | None) -> dict[str, Any]:
     )
 
 
-def _pinned(table: pd.DataFrame, inventory: Inventory, options: GuardOptions) -> tuple[np.ndarray, list[str]]:
+def _pinned(
+    table: pd.DataFrame, inventory: Inventory, options: GuardOptions
+) -> tuple[np.ndarray, list[Notice]]:
     pinned, warnings = inventory.pinned.reindex(table["vm_id"], fill_value=False).to_numpy(bool), []
     if len(absent := inventory.pinned.index[inventory.pinned].difference(table["vm_id"])):
         warnings.append(
@@ -107,7 +110,7 @@ def _pinned(table: pd.DataFrame, inventory: Inventory, options: GuardOptions) ->
         pinned = pinned | named
         if not named.any():
             warnings.append(f"--pinned names {pattern!r}, which matches no VM or service.")
-    return pinned, [safety.Unsafe("unmatched_pin", text) for text in warnings]
+    return pinned, [Notice(text, "unmatched_pin") for text in warnings]
 
 
 def _hours_above(fleet: Fleet, present: np.ndarray, rate: np.ndarray) -> np.ndarray:
@@ -193,7 +196,7 @@ def recommend(
     if trace.replicas is not None:
         table["replicas"] = by_row(pd.Series(trace.replicas[:, -1].clip(1), trace.vm_ids)).astype(int)
     warnings += [
-        *_at_cap(table),
+        *map(Notice, _at_cap(table)),
         *safety.of_vms(table, trace, inventory, previous),
         *safety.of_data(trace, model.site.period_hours, previous),
         *safety.of_model(model, running),

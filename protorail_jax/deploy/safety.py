@@ -1,84 +1,37 @@
 """Signs that a recommendation is unsafe to apply. Each is a warning, and with `--strict` an error."""
 
 import time
-from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK
-from protorail_jax.core.text import counted
+from protorail_jax.core.notices import Notice
 from protorail_jax.deploy import drift
 from protorail_jax.deploy.inputs import Inventory, Previous
 from protorail_jax.deploy.model import Model, end_of
 from protorail_jax.deploy.next_period import PRESENT_HOURS
-from protorail_jax.telemetry.audit import Audit
-from protorail_jax.telemetry.hourly import Hourly
-from protorail_jax.telemetry.samples import UNKNOWN
 from protorail_jax.telemetry.trace import Trace
 
-Cause = Literal["stale_data", "stale_model", "drift", "unmatched_pin", "missing_vms", "blown_budget"]
 OLD_MODEL_DAYS = 14
 MOST_MISSING = 0.1  # of the VMs; some are deleted every day
 
 
-class Unsafe(str):
-    """A warning that `--strict` does not let pass."""
-
-    cause: Cause
-
-    def __new__(cls, cause: Cause, text: str) -> Self:
-        warning = super().__new__(cls, text)
-        warning.cause = cause
-        return warning
-
-
-def of_audit(audit: Audit) -> list[str]:
-    return [Unsafe("missing_vms", text) if "may be missing" in text else text for text in audit.warnings]
-
-
-def drop_stray_rows(hourly: Hourly) -> list[str]:
-    """Removes, in place, a few rows that lie after the fleet's last hour and would pass for the present."""
-    rows = hourly.live.sum(axis=0)
-    later = rows[::-1].cumsum()[::-1] - rows
-
-    def is_stray(last: int) -> bool:
-        """Few rows; or up to a day of a few VMs, so late that the fleet would count as gone."""
-        tail, usual = rows[last + 1 :], rows[: last + 1][-PRESENT_HOURS:].max()
-        thin = tail.max() <= MOST_MISSING * usual and np.count_nonzero(tail) <= PRESENT_HOURS
-        return bool(later[last] <= rows[last] / 2 or (thin and len(tail) >= PRESENT_HOURS))
-
-    before_gaps = np.flatnonzero((rows[:-1] > 0) & (rows[1:] == 0) & (later[:-1] > 0)).tolist()
-    ends = list(filter(is_stray, before_gaps))
-    if not len(ends):
-        return []
-    end = int(ends[0]) + 1
-    hour, vm = np.argwhere(hourly.live[:, end:].T)[-1]
-    last, stray = (np.datetime64(int(hourly.first_hour + each), "h") for each in (end - 1, end + hour))
-    text = (
-        f"Stray rows: the fleet's data ends at {last}:00Z, but {hourly.vm_ids[vm]!r} has a row at "
-        f"{stray}:00Z. Left out: {counted(later[end - 1], 'VM-hour')}. Correct the time, or give --until."
-    )
-    hourly.measures["cpu_peak"][:, end:] = UNKNOWN
-    hourly.trim()
-    return [Unsafe("stale_data", text)]
-
-
-def of_model(model: Model, trace: Trace) -> list[str]:
-    warnings = model.caveats()
+def of_model(model: Model, trace: Trace) -> list[Notice]:
+    warnings = list(map(Notice, model.caveats()))
     if not model.caution.budget_met:
-        warnings[0] = Unsafe("blown_budget", warnings[0])
+        warnings[0] = warnings[0]._replace(cause="blown_budget")
     drifted = drift.drift_warnings(model.reference, drift.reference_of(trace.fleet))
     if model.origin.synthetic and not trace.synthetic:
         drifted.append("The model was trained on synthetic data; run `train` on yours before you use a rate.")
-    warnings += [Unsafe("drift", text) for text in drifted]
+    warnings += [Notice(text, "drift") for text in drifted]
     if (age := (end_of(trace) - model.origin.end) / np.timedelta64(1, "D")) > OLD_MODEL_DAYS:
         text = f"Stale model: its data ends {age:.0f} days before this data does; run `train` again."
-        warnings.append(Unsafe("stale_model", text))
+        warnings.append(Notice(text, "stale_model"))
     return warnings
 
 
-def of_data(trace: Trace, period_hours: int, previous: Previous | None) -> list[str]:
+def of_data(trace: Trace, period_hours: int, previous: Previous | None) -> list[Notice]:
     live, now, found = trace.fleet.live, np.datetime64(int(time.time()), "s"), []
     present = live[:, -PRESENT_HOURS:].any(axis=1)
     if not trace.synthetic and now > end_of(trace) + np.timedelta64(period_hours, "h"):
@@ -92,10 +45,12 @@ def of_data(trace: Trace, period_hours: int, previous: Previous | None) -> list[
             f"{silent.sum():,} of {present.sum():,} VMs have no row in the last hour. Those with none in "
             f"the last {PRESENT_HOURS} hours get no rate."
         )
-    return [Unsafe("stale_data", f"Stale data: {text}") for text in found]
+    return [Notice(f"Stale data: {text}", "stale_data") for text in found]
 
 
-def of_vms(table: pd.DataFrame, trace: Trace, inventory: Inventory, previous: Previous | None) -> list[str]:
+def of_vms(
+    table: pd.DataFrame, trace: Trace, inventory: Inventory, previous: Previous | None
+) -> list[Notice]:
     """VMs that should have a rate and have none, or should have had one."""
     rated, found = pd.Index(table["vm_id"]), []
 
@@ -118,7 +73,7 @@ def of_vms(table: pd.DataFrame, trace: Trace, inventory: Inventory, previous: Pr
             f"about {usual:,.0f} usually run, and {len(rated):,} have a row in the data's last day. It ends "
             f"with a row of {last!r} at {trace.timestamps(len(counts) - 1)}Z."
         )
-    warnings: list[str] = [Unsafe("missing_vms", f"Missing VMs: {text}") for text in found]
+    warnings = [Notice(f"Missing VMs: {text}", "missing_vms") for text in found]
     if previous and not rated.isin(previous.rate.index).any():
-        warnings.append("--previous lists none of these VMs, so no rate was held back by it.")
+        warnings.append(Notice("--previous lists none of these VMs, so no rate was held back by it."))
     return warnings

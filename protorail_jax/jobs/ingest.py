@@ -35,7 +35,7 @@ def run(
     if out and out.suffix.lower() == ".csv":
         tidy.write_tidy_csv(out, hourly)
     elif out:
-        tidy.write_tidy_parquet(out, hourly, audit.synthetic)
+        tidy.write_tidy_parquet(out, hourly, audit.synthetic, audit.notices)
     if audit_out:
         files.write_json(audit_out, audit.as_dict())
     return hourly, audit

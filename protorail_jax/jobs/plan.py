@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from protorail_jax.core import files
-from protorail_jax.core.errors import InputError, UnsafeError
+from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY
+from protorail_jax.core.notices import Notice
 from protorail_jax.core.spreading import Spread, spread_over
-from protorail_jax.deploy import safety
 from protorail_jax.deploy.plan import doubts, findings, outlook, scripts, tables
 from protorail_jax.deploy.plan.estate import Estate, clusters_of, synthetic_estate
 from protorail_jax.deploy.plan.options import PlanOptions
@@ -21,7 +21,7 @@ from protorail_jax.planner.consolidation import search
 from protorail_jax.planner.consolidation.cluster import listed
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of
 from protorail_jax.report import plan_page, plan_wording
-from protorail_jax.telemetry import load, tidy
+from protorail_jax.telemetry import freshness, load, tidy
 
 FORMAT_VERSION = 1  # of plan.json
 _TABLES = ("hosts", "placement", "moves", "oversized")
@@ -38,7 +38,7 @@ class Planned(NamedTuple):
     summary: dict[str, Any]
 
 
-def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[str]) -> Estate:
+def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[Notice]) -> Estate:
     data, path = settings.data, settings.plan.hosts
     if table is None and not data.data and data.inventory:
         raise InputError("--inventory lists your VMs, but there is no --data with their usage; add it.")
@@ -51,8 +51,8 @@ def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[s
         if table is None
         else load.table_hourly(table, data, finest=finest)
     )
-    warnings += [text for text in safety.of_audit(audit) if "less than a week" not in text]  # as in doubts
-    warnings += safety.drop_stray_rows(hourly)
+    warnings += audit.notices
+    warnings += freshness.drop_stray_rows(hourly)
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
     vms = tables.vms_of(trace, data)
     if hosts is not None:
@@ -60,7 +60,7 @@ def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[s
     elif table is None and not data.data and not settings.plan.sizes_a_host:
         return synthetic_estate(trace, vms)
     elif (vms["host"] != "").any():
-        warnings.append("Without --hosts, today's placement is not used; a new cluster is sized.")
+        warnings.append(Notice("Without --hosts, today's placement is not used; a new cluster is sized."))
     tables.check_borders(vms)
     return Estate(trace, vms, hosts)
 
@@ -90,7 +90,7 @@ def _totals(estate: Estate, hosts: pd.DataFrame, moves: pd.DataFrame, options: P
 
 
 def _planned(
-    settings: PlanSettings, estate: Estate, warnings: list[str], listener: Listener, spread: Spread
+    settings: PlanSettings, estate: Estate, warnings: list[Notice], listener: Listener, spread: Spread
 ) -> Planned:
     options, asked, progress = settings.plan, settings.what_if, listener.track("Planning")
     kinds = (
@@ -101,15 +101,16 @@ def _planned(
     for cluster in clusters:
         where = f"Cluster {cluster['name']!r}: " if cluster["name"] else ""
         if cluster["shortfall"]:
-            warnings.append(safety.Unsafe("blown_budget", where + cluster["shortfall"]))
+            warnings.append(Notice(where + cluster["shortfall"], "blown_budget"))
         if cluster["hot_alone"]:
             warnings.append(
-                f"{where}Over the budget even alone on a host, which more hosts cannot help: "
-                f"{listed(cluster['hot_alone'])}. Use a larger host, or split the work."
+                Notice(
+                    f"{where}Over the budget even alone on a host, which more hosts cannot help: "
+                    f"{listed(cluster['hot_alone'])}. Use a larger host, or split the work."
+                )
             )
-    warnings += [text for layout in layouts for text in doubts.of_layout(layout)]
-    if options.strict and (unsafe := [text for text in warnings if isinstance(text, safety.Unsafe)]):
-        raise UnsafeError(f"--strict withholds the plan. {' '.join(unsafe)}")
+    warnings += [Notice(text) for layout in layouts for text in doubts.of_layout(layout)]
+    settings.safety.check_strict(warnings, "the plan")
     what_ifs = functools.partial(
         outlook.what_ifs, kinds=kinds, new_vm=asked.new_vm_size(), own=estate.hosts is not None
     )
@@ -123,14 +124,14 @@ def _planned(
     evidence = outlook.evidence(estate, options, spread)
     if evidence.get("hot_rate", 0) > 2 * max(options.risk, evidence.get("expected", 0)):
         warnings.append(
-            "Tried on last week, the plan was over twice as hot as it should be; allow for --growth."
+            Notice("Tried on last week, the plan was over twice as hot as it should be; allow for --growth.")
         )
     summary = {
         "goal_met": not any(cluster["shortfall"] for cluster in clusters),
         **_totals(estate, hosts, moves, options),
         "evidence": evidence,
         "clusters": clusters,
-        "warnings": list(map(str, warnings)),
+        "warnings": [notice.text for notice in warnings],
         "settings": options.as_flags() | asked.as_flags(),
     }
     progress(1)
@@ -153,7 +154,7 @@ def run(
     settings: PlanSettings, out: Path | None, listener: Listener, table: pd.DataFrame | None = None
 ) -> tuple[Planned, list[str]]:
     """The result, and what to tell the user. A `table` stands in for `--data`."""
-    data, warnings = settings.data, list[str]()
+    data, warnings = settings.data, list[Notice]()
     if out:
         given = (
             data.data,

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core import files
-from protorail_jax.core.errors import InputError, UnsafeError
+from protorail_jax.core.errors import InputError
+from protorail_jax.core.notices import Notice
 from protorail_jax.core.progress import Tracker
 from protorail_jax.core.text import counted
-from protorail_jax.deploy import caution, inputs, metrics, safety
+from protorail_jax.deploy import caution, inputs, metrics
 from protorail_jax.deploy.advice import advised_on
 from protorail_jax.deploy.model import Model, end_of
 from protorail_jax.deploy.recommendation import Recommendation, recommend
@@ -20,7 +21,7 @@ from protorail_jax.jobs import recommend_files
 from protorail_jax.jobs.inputs import model_files, read_hourly, read_model
 from protorail_jax.jobs.settings import Listener, RecommendSettings
 from protorail_jax.settings import CurrentOptions
-from protorail_jax.telemetry import tidy
+from protorail_jax.telemetry import freshness, tidy
 
 
 def _recommendation(
@@ -40,7 +41,7 @@ def _recommendation(
             f"The model was trained with --step_minutes={step}; leave the flag out, or train again."
         )
     hourly, audit = read_hourly(dataclasses.replace(settings.data, step_minutes=step), table)
-    warnings = [*safety.of_audit(audit), *safety.drop_stray_rows(hourly)]
+    warnings = [*audit.notices, *freshness.drop_stray_rows(hourly)]
     sizes = pd.DataFrame({"seen": inputs.last_sizes(hourly), "previous": np.nan})
     if previous and settings.output.format == "kubernetes":
         sizes["previous"] = inputs.restore_sizes(hourly, previous)
@@ -49,11 +50,11 @@ def _recommendation(
 
     if model.advice:
         model, gone = advised_on(model, trace.by_replica())
-        warnings += [safety.Unsafe("unmatched_pin", text) for text in gone]
+        warnings += [Notice(text, "unmatched_pin") for text in gone]
     stored, model = model, caution.recalibrated(model, trace.by_replica(), site, settings.caution, track)
     if model is not stored and start - model.origin.end < np.timedelta64(7, "D"):
         warnings.append(
-            "The model was trained on hours that recalibrated it, which flatters it; prefer `train`."
+            Notice("The model was trained on hours that recalibrated it, which flatters it; prefer `train`.")
         )
     seen = caution.seen_since(previous, start, model, settings.caution, settings.data)
     warnings += caution.warnings_of(seen, model, previous)
@@ -100,15 +101,14 @@ def run(
         for warning in recommend_files.misnamed(out, output.format):
             listener.warn(warning)
         recommendation, rendered = recommend_files.render(recommendation, settings, listener.track)
-    unsafe = [warning for warning in recommendation.warnings if isinstance(warning, safety.Unsafe)]
-    withheld, lines = output.strict and bool(unsafe), [*_summary(recommendation, settings.current)]
+    withheld = settings.safety.strict and bool(settings.safety.blocking(recommendation.warnings))
+    lines = _summary(recommendation, settings.current)
     if out and not withheld:
         written = recommend_files.write(recommendation, rendered, out, output.format)
         lines += [*rendered.lines, f"Wrote {', '.join(map(str, written))}"]
     if output.metrics:
         files.write_text(Path(output.metrics), metrics.render(recommendation, withheld))
-    if withheld:
-        raise UnsafeError(f"--strict withholds the rates. {' '.join(unsafe)}")
-    for warning in recommendation.warnings:
-        listener.warn(str(warning))
+    settings.safety.check_strict(recommendation.warnings, "the rates")
+    for notice in recommendation.warnings:
+        listener.warn(notice.text)
     return recommendation, lines

@@ -9,6 +9,7 @@ import pandas as pd
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
+from protorail_jax.core.notices import Notice
 from protorail_jax.core.progress import Tracker
 from protorail_jax.deploy import kubernetes, openstack
 from protorail_jax.deploy.manifests import read_manifests
@@ -81,7 +82,7 @@ def render(
         manifests = read_manifests(output.manifests) if output.manifests else None
         rendered = kubernetes.render(recommendation, output.format, manifests)
     table = recommendation.table.assign(**rendered.columns)
-    warnings = [*recommendation.warnings, *rendered.warnings]
+    warnings = [*recommendation.warnings, *map(Notice, rendered.warnings)]
     return dataclasses.replace(recommendation, table=table, warnings=warnings), rendered
 
 
@@ -91,7 +92,7 @@ def _json(recommendation: Recommendation) -> str:
     head = {
         "format_version": FORMAT_VERSION,
         "totals": recommendation.totals,
-        "warnings": recommendation.warnings,
+        "warnings": [each.text for each in recommendation.warnings],
     }
     rows = map(json.dumps, table.astype(object).where(table.notna(), None).to_dict("records"))
     return json.dumps(head)[:-1] + ', "vms": [\n' + ",\n".join(rows) + "\n]}\n"

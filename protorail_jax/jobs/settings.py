@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 from protorail_jax.core.errors import InputError
+from protorail_jax.core.notices import SafetyOptions
 from protorail_jax.core.options import Options, option
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.deploy.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
@@ -126,6 +127,7 @@ class TrainSettings(JobSettings):
 class RecommendSettings(JobSettings):
     data: DataOptions
     output: OutputOptions
+    safety: SafetyOptions
     guards: GuardOptions
     caution: CautionOptions
     site: SiteChanges
@@ -137,6 +139,7 @@ class RecommendSettings(JobSettings):
 class PlanSettings(JobSettings):
     data: DataOptions
     plan: PlanOptions
+    safety: SafetyOptions
     what_if: WhatIfOptions
     spread: SpreadOptions
     advice: AdviceOptions

@@ -9,7 +9,7 @@ import pandas as pd
 from protorail_jax.core import files, interrupts, own_files
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.text import counted, percent
-from protorail_jax.deploy import checkpoint, safety
+from protorail_jax.deploy import checkpoint
 from protorail_jax.deploy.advice import keeping_kinds, tells_kinds
 from protorail_jax.deploy.model import Model, check_deployable, model_of
 from protorail_jax.evaluation import protocol
@@ -29,7 +29,7 @@ from protorail_jax.report.config import write_config
 from protorail_jax.report.curves import check_tensorboard, curves_figure, write_events
 from protorail_jax.report.fleet_views import Group, groups_of
 from protorail_jax.report.prototype_plot import prototype_figure
-from protorail_jax.telemetry import tidy
+from protorail_jax.telemetry import freshness, tidy
 from protorail_jax.telemetry.trace import Trace
 
 
@@ -97,7 +97,7 @@ def _train(
     feedback = Session(settings.expert, settings.queries, {name: policy}, out)
     risk = feedback.seeded(settings.own.risk_options)
     hourly, audit = read_hourly(settings.data, table)
-    stray = safety.drop_stray_rows(hourly)  # they would make the model seem newer than it is
+    stray = freshness.drop_stray_rows(hourly)  # they would make the model seem newer than it is
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
     check_inputs(trace, site, risk)
     hours = protocol.final_calibration(trace)
@@ -108,8 +108,8 @@ def _train(
         standing.check(votes, ())
     if audit.overstated:
         listener.note(audit.overstated)
-    for warning in (*audit.warnings, *map(str, stray)):
-        listener.warn(warning)
+    for notice in (*audit.notices, *stray):
+        listener.warn(notice.text)
 
     stretches = resuming.Resuming(out, trace.digest(), listener.note) if out else Stretch.run
     curves = Curves(policy, trace.fleet, hours, task_of(site, risk), stretches)

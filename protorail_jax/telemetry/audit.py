@@ -7,12 +7,15 @@ import numpy as np
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
+from protorail_jax.core.notices import Notice, causes_of
 from protorail_jax.core.text import counted, printable
 from protorail_jax.telemetry.hourly import Hourly
-from protorail_jax.telemetry.samples import PLAUSIBLE_PEAK, SECONDS_PER_HOUR, Reading, clock
+from protorail_jax.telemetry.samples import FINE_MINUTES, PLAUSIBLE_PEAK, SECONDS_PER_HOUR, Reading, clock
 
 _IMPOSSIBLE_SHARE = 0.2  # of the VM-hours; fewer implausible peaks are glitches, not a wrong unit
 _NOTABLE_SHARE = 0.01
+_MOST_LOST_SHARE = 0.1  # of the rows; fewer are gaps, which every command allows for
+_LATE_SAMPLE = 1.05  # hourly samples may come a little late
 _PINNED_PEAK, _PINNED_SHARE = 0.99, 0.5
 
 
@@ -45,9 +48,13 @@ class Audit:
     vm_hours_over_100: int
     saturated_vms: int  # at their limit in most hours
     notes: tuple[str, ...]
-    warnings: tuple[str, ...]  # what every command should print
+    notices: tuple[Notice, ...]  # what every command should print
     overstated: str | None = None  # a line on what the step in use costs, if the data is finer
     conflicting_vm_hours: int = 0  # in which rows give a VM different usage at one time
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(notice.text for notice in self.notices)
 
     def lines(self) -> list[str]:
         """Plain text; the warnings come last."""
@@ -77,7 +84,8 @@ class Audit:
         return [*map(printable, lines), *filter(None, [self.overstated]), *self.notes, *self.warnings]
 
     def as_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        facts = {name: value for name, value in dataclasses.asdict(self).items() if name != "notices"}
+        return facts | {"warnings": self.warnings, "unsafe": causes_of(self.notices)}
 
 
 def _duration(seconds: int) -> str:
@@ -127,23 +135,31 @@ def audit(
         vm_hours_over_100=int(over.sum()),
         saturated_vms=int(((usage >= _PINNED_PEAK).sum(axis=1) > _PINNED_SHARE * history).sum()),
         notes=(),
-        warnings=(),
+        notices=(),
         overstated=reading.overstated,
         conflicting_vm_hours=sum(conflicts.values()),
     )
     if facts.conflicting_vm_hours:
-        (reading.warn if facts.conflicting_vm_hours > _NOTABLE_SHARE * vm_hours else reading.note)(
+        text = (
             f"Conflicting rows in {counted(facts.conflicting_vm_hours, 'VM-hour')}, most for "
             f"{max(conflicts, key=conflicts.__getitem__)!r}: one VM and time has several values, and the "
             "highest is used. If they are of different VMs, add a cluster or host column."
         )
+        if facts.conflicting_vm_hours > _NOTABLE_SHARE * vm_hours:
+            reading.warn(text, "conflicting_inputs")
+        else:
+            reading.note(text)
+    _comment_on_coarseness(facts, hourly, reading)
     _comment(facts, reading)
     if "mem_peak" in hourly.measures and (hourly.measures["mem_peak"] > PLAUSIBLE_PEAK).sum() > vm_hours / 2:
-        reading.warn("mem_peak looks like percent, but is read as a share; put a % sign in its header.")
+        reading.warn(
+            "mem_peak looks like percent, but is read as a share; put a % sign in its header.",
+            "conflicting_inputs",
+        )
     return dataclasses.replace(
         facts,
-        notes=tuple(printable(text) for text, warns in reading.notes.items() if not warns),
-        warnings=tuple(printable(text) for text, warns in reading.notes.items() if warns),
+        notes=tuple(map(printable, reading.notes)),
+        notices=tuple(Notice(printable(text), cause) for text, cause in reading.notices),
     )
 
 
@@ -161,21 +177,35 @@ def _check_plausible(hourly: Hourly, reading: Reading, source: str, vm_hours: in
         raise InputError(
             f"{source}: {finding} No VM can use that much; check the sizes and the unit (--cpu_unit)."
         )
-    reading.warn(f"{finding} Check those VMs' sizes and metrics.")
+    reading.warn(f"{finding} Check those VMs' sizes and metrics.", "unknown_size")
+
+
+def _comment_on_coarseness(facts: Audit, hourly: Hourly, reading: Reading) -> None:
+    minutes = hourly.measures.get("mean_minutes", np.zeros(1))
+    if (facts.step_seconds or 0) > SECONDS_PER_HOUR * _LATE_SAMPLE:
+        finding = f"Samples are {_duration(facts.step_seconds or 0)} apart"
+    elif (coarse := (minutes > FINE_MINUTES).sum()) > _NOTABLE_SHARE * facts.vm_hours:
+        span = _duration(round(60 * minutes.max()))
+        finding = f"{min(coarse / facts.vm_hours, 1):.0%} of the VM-hours have averages over up to {span}"
+    else:
+        return
+    reading.warn(
+        f"{finding}, so peaks are hidden and the real risk is higher than it looks. Export maxima, or "
+        f"samples at most {FINE_MINUTES} minutes apart.",
+        "coarse_samples",
+    )
 
 
 def _comment(facts: Audit, reading: Reading) -> None:
     lost = reading.lost
     if lost > _NOTABLE_SHARE * facts.rows:
-        reading.warn(f"{lost:,} of {lost + facts.rows:,} rows could not be used; `ingest` lists the reasons.")
-    if (facts.step_seconds or 0) > SECONDS_PER_HOUR * 1.5:
         reading.warn(
-            f"Samples are {_duration(facts.step_seconds or 0)} apart, so peaks are probably "
-            "averaged away and the real risk is higher than it looks. Export finer samples."
+            f"{lost:,} of {lost + facts.rows:,} rows could not be used; `ingest` lists the reasons.",
+            "missing_vms" if lost > _MOST_LOST_SHARE * facts.rows else None,
         )
     covered = (facts.hours - facts.empty_hours) * max(1, round((facts.step_seconds or 0) / SECONDS_PER_HOUR))
     if covered < HOURS_PER_WEEK:
-        reading.warn("The data covers less than a week, so it may miss weekly peaks.")
+        reading.warn("The data covers less than a week, so it may miss weekly peaks.", "short_history")
     if covered < facts.hours / 2:
         reading.warn(
             f"{facts.empty_hours:,} of {facts.hours:,} hours have no row at all; they count toward nothing."
@@ -183,7 +213,8 @@ def _comment(facts: Audit, reading: Reading) -> None:
     if facts.vm_hours_over_100 > _IMPOSSIBLE_SHARE * facts.vm_hours:
         share = facts.vm_hours_over_100 / facts.vm_hours
         reading.warn(
-            f"Usage exceeds the size in {share:.0%} of the VM-hours; check the sizes and --cpu_unit."
+            f"Usage exceeds the size in {share:.0%} of the VM-hours; check the sizes and --cpu_unit.",
+            "unknown_size",
         )
     if facts.vms_without_memory:
         which = (

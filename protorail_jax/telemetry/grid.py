@@ -137,7 +137,8 @@ class Grid:
         if names := {series[row].name for row in rows} - self._reading.certain:
             self._reading.warn(
                 f"Several files fill the same hours of {counted(len(names), 'VM')}, such as {min(names)!r}, "
-                "and the highest value is used. If they are of different VMs, add a cluster column."
+                "and the highest value is used. If they are of different VMs, add a cluster column.",
+                "conflicting_inputs",
             )
 
     def by_slot(self, hourly: Hourly, step_minutes: int, *, sample: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Tells formats apart by their content, and reads the tidy table."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from protorail_jax.core.errors import InputError
@@ -93,7 +94,11 @@ def read_sheet(sheet: Sheet, reading: Reading, file: File | None = None) -> Iter
             value is not None or (not file.alone and panels.is_quantity(sheet.header[others[0]]))
         ):
             return panels.read_one_vm(sheet, found | {"cpu_peak": others[0]}, None, file, reading)
-    if set(found) - {"host", "replicas"} == {"timestamp"} and len(sheet.header) > 1 and value is None:
+    if (
+        set(found) - {"host", "replicas", "mean_minutes"} == {"timestamp"}
+        and len(sheet.header) > 1
+        and value is None
+    ):
         return panels.read_wide(sheet, found["timestamp"], reading)
     missing = [name for name in REQUIRED if name not in found]
     raise NotTelemetry(
@@ -145,5 +150,7 @@ def _long(sheet: Sheet, found: dict[str, int], mapped_usage: bool, reading: Read
     origin = sheet.metadata.get(tidy.ORIGIN_KEY)
     reading.any_peak_is_plausible |= origin is not None
     reading.synthetic |= origin == tidy.SYNTHETIC
+    for text, cause in json.loads(sheet.metadata.get(tidy.NOTICES_KEY, b"[]")):
+        reading.warn(text, cause)
     rows = Rows(reading, "share" if origin else None if mapped_usage else "tidy")
     return map(rows.samples, sheet.named_blocks(found))

@@ -26,7 +26,7 @@ from protorail_jax.telemetry.audit import Audit, audit
 from protorail_jax.telemetry.grid import MAX_VM_HOURS, Grid
 from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.options import STEPS, DataOptions
-from protorail_jax.telemetry.samples import SECONDS_PER_HOUR, Reading, Samples
+from protorail_jax.telemetry.samples import FINE_MINUTES, SECONDS_PER_HOUR, UNKNOWN, Reading, Samples
 from protorail_jax.telemetry.sheets import NotTelemetry, frame_sheet
 from protorail_jax.telemetry.trace import Trace
 
@@ -156,6 +156,9 @@ def _fold(
     step = own_step if reading.finest else options.step_minutes
     if step < own_step:
         reading.warn(f"The samples are coarser than --step_minutes={step}, so each fills several slots.")
+    mean_minutes = max(minutes * reading.means, reading.rate_minutes)
+    if mean_minutes > FINE_MINUTES:
+        hourly.measures["mean_minutes"] = np.where(hourly.live, np.float32(mean_minutes), UNKNOWN)
     found = audit(hourly, reading, source, step_seconds, conflicts)
     if step < 60:
         hourly.fine = grid.by_slot(hourly, step, sample=False)[1]

@@ -27,6 +27,7 @@ _UNITS: dict[str, dict[str, float]] = {
     },
     "net_kbps": {"kbps": 1},
     "replicas": {"pods": 1},
+    "mean_minutes": {"min": 1},
 }
 NEEDS_SPEED = "usage in MHz needs the clock speed of a core; pass, say, --core_mhz=2500."
 _TOTALS = ("Total", "TOTAL", "total", "Totals", "Grand Total", "Sum", "Average")

@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.telemetry.options import STEPS, DataOptions
 
-MEASURES = ("cpu_peak", "vcpus", "memory_gb", "mem_peak", "net_kbps", "replicas")
+MEASURES = ("cpu_peak", "vcpus", "memory_gb", "mem_peak", "net_kbps", "replicas", "mean_minutes")
 LABELS = ("service", "cluster", "host")
 SECONDS_PER_HOUR = 3600
 BATCH_ROWS = 1 << 19
 UNKNOWN = np.float32(-1)  # below every real value, so that a maximum ignores it
 # Hypervisors report up to about twice a VM's size. Beyond this share, the unit is probably wrong.
 PLAUSIBLE_PEAK = 3.0
+FINE_MINUTES = 15  # a mean over more than this hides the peaks that make a host hot
 
 
 class Samples(NamedTuple):
@@ -51,7 +53,8 @@ class Reading:
     layouts: set[str] = dataclasses.field(default_factory=set)
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     first_dropped: dict[str, str] = dataclasses.field(default_factory=dict)  # reason -> place
-    notes: dict[str, bool] = dataclasses.field(default_factory=dict)  # text -> is a warning
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)  # as an ordered set
+    notices: dict[Notice, None] = dataclasses.field(default_factory=dict)
     # For VMs read under a full name: shorter ones, of which the first that no other VM has is used.
     short_names: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     unique_ids: dict[str, str] = dataclasses.field(default_factory=dict)  # full name -> the platform's id
@@ -63,10 +66,13 @@ class Reading:
     one_vm_a_file: bool = False  # so two files with the same hours are not two parts of one table
     repeats_are_normal: bool = False  # as a workload's replicas are
     inventories: list[pa.Table] = dataclasses.field(default_factory=list)  # that came with the data
-    unsized_vms_are_normal: bool = False  # as containers without a request are
+    leaves_out_unsized: bool = False  # VMs without a size are no error, since the user cannot edit the source
+    containers: bool = False  # which need have no size
     in_cores: bool | None = None  # cpu_peak holds cores until the sizes are known
     any_peak_is_plausible: bool = False
     synthetic: bool = False
+    rate_minutes: int = 0  # over which the source averaged a counter
+    means: bool = False  # each sample is a mean over the time to the next, and not a peak
     overstated: str | None = None  # as in the audit, from a source that can measure it itself
 
     @property
@@ -82,10 +88,11 @@ class Reading:
                 self.first_dropped.setdefault(reason, place)
 
     def note(self, text: str) -> None:
-        self.notes.setdefault(text, False)
+        self.notes[text] = None
 
-    def warn(self, text: str) -> None:
-        self.notes[text] = True
+    def warn(self, text: str, cause: Cause | None = None) -> None:
+        """With a `cause` if what is computed from this data may be wrong."""
+        self.notices[Notice(text, cause)] = None
 
 
 def repeated(text: str, rows: int) -> pa.DictionaryArray:

@@ -62,9 +62,10 @@ def _use_default(
     if not unsized.any():
         return
     which, default = _which(unsized, hourly), reading.options.default_vcpus
-    if default is None and reading.unsized_vms_are_normal and not unsized.all():
+    if default is None and reading.leaves_out_unsized and not unsized.all():
         reading.warn(
-            f"The size is unknown for {which}. They are left out; see --inventory and --default_vcpus."
+            f"The size is unknown for {which}. They are left out; see --inventory and --default_vcpus.",
+            None if reading.containers else "unknown_size",
         )
         return
     if default is None:
@@ -73,7 +74,7 @@ def _use_default(
             "or pass --default_vcpus."
         )
     vcpus[unsized] = default
-    reading.warn(f"The size is assumed to be {default:g} vCPUs for {which}.")
+    reading.warn(f"The size is assumed to be {default:g} vCPUs for {which}.", "unknown_size")
 
 
 def _fill_gaps(sizes: np.ndarray, vms: np.ndarray) -> None:

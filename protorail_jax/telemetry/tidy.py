@@ -1,6 +1,7 @@
 """Between hourly peaks, the Trace and the tidy table."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from protorail_jax.core.files import replacing
 from protorail_jax.core.fleet import Fleet, hour_of_week
+from protorail_jax.core.notices import Notice
 from protorail_jax.telemetry import slots
 from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.samples import LABELS, MEASURES, SECONDS_PER_HOUR, UNKNOWN
@@ -19,6 +21,8 @@ from protorail_jax.telemetry.trace import Trace
 
 # In the metadata of a Parquet file that `ingest` wrote, whose units need no second check.
 ORIGIN_KEY, MEASURED, SYNTHETIC = b"protorail.origin", b"measured", b"synthetic"
+# There too, as JSON: what was wrong with the source, where the table itself no longer shows it.
+NOTICES_KEY, _LASTING_CAUSES = b"protorail.notices", ("missing_vms", "unknown_size", "conflicting_inputs")
 UNNAMED_CLUSTER = "(none)"
 _FLEET_FIELDS = dict(zip(MEASURES, ("cpu", "vcpus", "memory_gb", "mem", "net_kbps"), strict=False))
 
@@ -121,10 +125,13 @@ def to_frame(hourly: Hourly) -> pd.DataFrame:
     return pa.Table.from_batches(tidy_batches(hourly)).to_pandas()
 
 
-def write_tidy_parquet(path: Path, hourly: Hourly, synthetic: bool) -> None:
+def write_tidy_parquet(path: Path, hourly: Hourly, synthetic: bool, notices: Iterable[Notice] = ()) -> None:
     batches = tidy_batches(hourly)
     first = next(batches)
-    schema = first.schema.with_metadata({ORIGIN_KEY: SYNTHETIC if synthetic else MEASURED})
+    lasting = json.dumps([notice for notice in notices if notice.cause in _LASTING_CAUSES])
+    schema = first.schema.with_metadata(
+        {ORIGIN_KEY: SYNTHETIC if synthetic else MEASURED, NOTICES_KEY: lasting}
+    )
     with replacing(path) as partial, pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         writer.write_batch(first)
         for batch in batches:

@@ -137,7 +137,7 @@ def test_azure_monitor(write, save):
     rows, audit = read(write("metrics.json", save(answers)), "service", default_vcpus=2)
     assert rows == [["db", 10, 0.8, "shop"], ["shop/web", 10, 0.125, "shop"], ["test/web", 10, 0.01, "test"]]
     assert audit.dropped == {"no usage value": 3}
-    assert "averages" in audit.warnings[0]
+    assert "coarse_samples" in audit.as_dict()["unsafe"]  # one VM has only hourly averages
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,6 @@ class PlanOptions(Options):
     )
     host_memory_gb: float = option(1024.0, "Memory of a new cluster's host, in GiB", above=0, at_most=65536)
     format: str | None = option(None, "Write the scripts for this platform only", choices=PLATFORMS)
-    strict: bool = option(False, "Write nothing, and exit with 3, if the plan falls short of the goal")
 
     @property
     def sizes_a_host(self) -> bool:

@@ -32,8 +32,7 @@ def read(sheet: Sheet, reading: Reading) -> Iterator[Samples]:
     if "%" not in usage and reading.options.core_mhz is None:
         raise InputError(f"{sheet.name} has the columns {sheet.shown_header()}, and {NEEDS_SPEED}")
     reading.layouts.add("Aria Operations")
-    if not _merit(usage)[0]:
-        reading.warn(f"{usage!r} is no maximum, and averages hide peaks; export the transformation Maximum.")
+    reading.means |= not _merit(usage)[0]
     names = {"vm_id": ("Name",), "timestamp": ("Interval Breakdown",), "cpu_peak": (usage,), **_FACTS}
     found = {name: at for name, headers in names.items() if (at := sheet.find(*headers)) is not None}
     rows = Rows(reading, "percent" if "%" in usage else "mhz", Times(reading, local=True))

@@ -59,14 +59,15 @@ def _identity(metric: Json, series: Json, name: str, reading: Reading) -> tuple[
 def _metric_samples(metric: Json, file: File, reading: Reading) -> Iterator[Samples]:
     name = file.name
     if metric.get("errorCode") not in (None, "Success"):
-        reading.warn(f"{name}: Azure reported {metric['errorCode']!r} for a VM, whose data may be missing.")
+        reading.warn(
+            f"{name}: Azure reported {metric['errorCode']!r} for a VM, whose data may be missing.",
+            "missing_vms",
+        )
     for series in metric["timeseries"]:
         vm_id, group = _identity(metric, series, name, reading)
         points = series.get("data") or []
         statistic = "maximum" if any(point.get("maximum") is not None for point in points) else "average"
         if statistic == "average" and any(point.get("average") is not None for point in points):
-            reading.warn(
-                "Azure Monitor gave averages, which hide peaks; export with the aggregation Maximum."
-            )
+            reading.means = True
         times, usage = ((field, [point.get(field) for point in points]) for field in ("timeStamp", statistic))
         yield Rows(reading, "percent").samples(block(file, times, usage, vm_id=vm_id, service=group))

@@ -17,7 +17,6 @@ _OTHER_METRIC = re.compile(
 _STATISTICS = ("Maximum", "", "Average", "Minimum")  # by preference; "" is one that the label leaves out
 _NO_NAME = re.compile(rf"AWS/\S+|{_METRIC}|\b(Maximum|Average|Minimum|Sum|SampleCount)\b")
 _INSTANCE = re.compile(r"\bi-[0-9a-f]+\b")
-_AVERAGES = "CloudWatch gave averages, which hide peaks; export with the statistic Maximum."
 
 
 def is_answer(answer: Json) -> bool:
@@ -35,7 +34,7 @@ def _statistics(answer: Json, file: File, reading: Reading) -> Iterator[Samples]
     points = answer["Datapoints"]
     statistic = "Maximum" if any("Maximum" in point for point in points) else "Average"
     if statistic == "Average" and points:
-        reading.warn(_AVERAGES)
+        reading.means = True
     reading.layouts.add(NAME)
     reading.one_vm_a_file = True
     times, usage = ((field, [point.get(field) for point in points]) for field in ("Timestamp", statistic))
@@ -75,10 +74,11 @@ def _data(answer: Json, file: File, reading: Reading) -> Iterator[Samples]:
     }
     if answer.get("NextToken") or answer.get("Messages") or set(status.values()) - {"Complete"}:
         reading.warn(
-            f"{file.name}: CloudWatch's answer is partial, so data may be missing; fetch every page."
+            f"{file.name}: CloudWatch's answer is partial, so data may be missing; fetch every page.",
+            "missing_vms",
         )
     if "Average" in map(_statistic, wanted):
-        reading.warn(_AVERAGES)
+        reading.means = True
     for result in results:
         if (label := result["Label"]) not in wanted:
             where = f"{file.name}, {label!r}"

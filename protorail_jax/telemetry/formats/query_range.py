@@ -23,7 +23,7 @@ def read(answer: Json, file: File, reading: Reading) -> Iterator[Samples]:
     if answer["data"]["resultType"] != "matrix":
         raise InputError(f"{file.name} holds one moment only; save the answer of query_range, not of query.")
     for warning in answer.get("warnings") or ():
-        reading.warn(f"Prometheus warns, so data may be missing: {str(warning)[:300]}")
+        reading.warn(f"Prometheus warns, so data may be missing: {str(warning)[:300]}", "missing_vms")
     reading.layouts.add("a saved answer of Prometheus")
     for series in answer["data"]["result"]:
         labels = series["metric"]

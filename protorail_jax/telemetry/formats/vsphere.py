@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from protorail_jax.telemetry import cells
 from protorail_jax.telemetry.rows import Block, Rows
-from protorail_jax.telemetry.samples import Reading, Samples
+from protorail_jax.telemetry.samples import FINE_MINUTES, Reading, Samples
 from protorail_jax.telemetry.sheets import Column, Sheet, key
 from protorail_jax.telemetry.times import Times
 
@@ -22,6 +22,7 @@ _HEADERS = {
     "instance": "Instance",
     "entity_id": "EntityId",
     "place": "Uid",
+    "interval": "IntervalSecs",
 }
 # column -> what its rows must match, and the reason if they do not
 _WANTED = {
@@ -54,7 +55,19 @@ def read(sheet: Sheet, reading: Reading) -> Iterator[Samples]:
             block["place"] = block["place"]._replace(cells=pc.utf8_lower(servers))
         if "entity_id" in block:
             block["vm_id"] = block["vm_id"]._replace(cells=_full_names(block, reading))
-        yield rows.samples(block)
+        yield rows.samples(block, lambda kept: _mean_minutes(kept, rows, reading))
+
+
+def _mean_minutes(block: Block, rows: Rows, reading: Reading) -> dict[str, np.ndarray]:
+    """vCenter rolls older samples up into ever longer averages, so one export may have several lengths."""
+    is_mean = np.ones(len(block["cpu_peak"].cells), bool)
+    if "metric" in block:
+        is_mean = ~cells.mask(pc.ends_with(_text(block["metric"]), "maximum", ignore_case=True))
+    if "interval" not in block:
+        reading.means |= bool(is_mean.any())
+        return {}
+    minutes = np.where(is_mean, rows.numbers.read(block["interval"])[0] / 60, np.nan)
+    return {"mean_minutes": minutes} if (minutes > FINE_MINUTES).any() else {}
 
 
 def _full_names(block: Block, reading: Reading) -> pa.Array:

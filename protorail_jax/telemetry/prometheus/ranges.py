@@ -63,7 +63,7 @@ class Ranges:
         )
         time.sleep(_PAUSE_SHARE * (time.monotonic() - began))
         for warning in warnings:
-            self._reading.warn(f"Prometheus warns, so data may be missing: {warning[:300]}")
+            self._reading.warn(f"Prometheus warns, so data may be missing: {warning[:300]}", "missing_vms")
         try:
             points = [(series["metric"], np.array(series["values"], float)) for series in data["result"]]
             return [

@@ -26,6 +26,7 @@ def read(server: Server, reading: Reading) -> Iterator[Samples]:
     preset, hours = resolve(reading.options), _hours(reading)
     reading.layouts.add(f"Prometheus, {reading.options.preset or 'own query'}")
     if "rate(" in preset.usage and reading.options.preset:
+        reading.rate_minutes = reading.options.rate_minutes
         span = "hour" if reading.step_minutes == 60 else "slot"
         reading.note(f"A peak is the {span}'s highest {reading.options.rate_minutes}-minute rate.")
     reading.in_cores = preset.unit in ("cores", "mhz")
@@ -33,7 +34,7 @@ def read(server: Server, reading: Reading) -> Iterator[Samples]:
         raise InputError(f"--cpu_query: {NEEDS_SPEED}")
     reading.any_peak_is_plausible |= preset.containers
     reading.repeats_are_normal = bool(reading.options.preset)
-    reading.unsized_vms_are_normal = True
+    reading.leaves_out_unsized, reading.containers = True, preset.containers
     scan = _Scan(server, preset, reading)
     for start in range(0, len(hours), CHUNK_HOURS):
         yield from scan.samples(hours[start : start + CHUNK_HOURS])
