@@ -65,7 +65,7 @@ class _YesterdaysPeak(Policy):
 
 def _trace(quick: bool, data: str | None) -> Trace:
     if data:
-        return load(DataOptions(data=data))[0]
+        return load(DataOptions(data=data, step_minutes=60))[0]
     return synthetic_trace(60, days=8) if quick else synthetic_trace()
 
 

@@ -67,7 +67,7 @@ def _side_by_side(
 
 def write_copies(data: str, copies: int, path: Path) -> None:
     """The trace with every VM `copies` times."""
-    trace, _ = load(DataOptions(data=data))
+    trace, _ = load(DataOptions(data=data, step_minutes=60))
     names = tuple(f"{copy:03d}-{name}" for copy in range(copies) for name in trace.vm_ids)
     fleet = trace.fleet.select(np.tile(np.arange(len(trace.vm_ids)), copies))
     write_parquet(path, to_table(dataclasses.replace(trace, fleet=fleet, vm_ids=names)))

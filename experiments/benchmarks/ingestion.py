@@ -70,13 +70,13 @@ def _telemetry(vms: int, step: int, order: str, suffix: str) -> Iterator[Path]:
 
 
 def _ingest(path: Path) -> float:
-    hourly, _ = load_hourly(DataOptions(data=str(path)))
+    hourly, _ = load_hourly(DataOptions(data=str(path), step_minutes=60))
     write_tidy_parquet(path.with_name("tidy.parquet"), hourly, synthetic=True)
     return float(hourly.measures["cpu_peak"].sum(dtype=np.float64))
 
 
 def _load(path: Path) -> float:
-    return float(load(DataOptions(data=str(path)))[0].fleet.cpu.sum(dtype=np.float64))
+    return float(load(DataOptions(data=str(path), step_minutes=60))[0].fleet.cpu.sum(dtype=np.float64))
 
 
 def _load_slots(path: Path) -> float:

@@ -27,7 +27,11 @@ TOLERANCES = {"hosts": 0.01, "hot": 0.01, "moves": 0.05}
 
 
 def last_week(quick: bool, data: str | None, placement: str, risk: float = 0.001) -> ClusterHours:
-    trace = load(DataOptions(data=data))[0] if data else synthetic_trace(60 if quick else 1250, days=21)
+    trace = (
+        load(DataOptions(data=data, step_minutes=60))[0]
+        if data
+        else synthetic_trace(60 if quick else 1250, days=21)
+    )
     hours = trace.fleet.observed_hours()[-(HOURS_PER_DAY if quick else HOURS_PER_WEEK) :]
     return ClusterHours(trace.fleet, hours, Task(SiteOptions(placement=placement), risk, SEEDS))
 

@@ -38,9 +38,9 @@ QUICK_VMS, QUICK_DAYS, QUICK_STEPS = 120, 12, 40
 
 
 def load_trace(run: Run) -> Trace:
-    """--data or the synthetic fleet; a sample of its VMs in a quick run."""
+    """--data or the synthetic fleet, by default as the paper's hourly peaks; few VMs in a quick run."""
     small = {"synthetic_vms": QUICK_VMS, "synthetic_days": QUICK_DAYS} if run.quick else {}
-    trace = load(run.options(DataOptions, **small))[0].by_replica()
+    trace = load(run.options(DataOptions, step_minutes=60, **small))[0].by_replica()
     if not run.quick or trace.synthetic or len(trace.vm_ids) <= QUICK_VMS:
         return trace
     kept = np.sort(np.random.default_rng(0).permutation(len(trace.vm_ids))[:QUICK_VMS])

@@ -1,5 +1,6 @@
 """`plan`: from hosts and today's placement to the moves to make, and from those to files."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -45,12 +46,9 @@ def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[N
     if data.vm_share < 1:
         raise InputError("--vm_share would leave out load that the hosts carry; plan with all VMs.")
     hosts = tables.hosts_of(path, "hosts", data.decimal) if path else None
-    finest = data.step_minutes == 60
-    hourly, audit = (
-        load.load_hourly(data, finest=finest)
-        if table is None
-        else load.table_hourly(table, data, finest=finest)
-    )
+    if table is None and not data.data:
+        data = dataclasses.replace(data, step_minutes=data.step_minutes or 5)
+    hourly, audit = load.load_hourly(data) if table is None else load.table_hourly(table, data)
     warnings += audit.notices
     warnings += freshness.drop_stray_rows(hourly)
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()

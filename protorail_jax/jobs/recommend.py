@@ -36,7 +36,7 @@ def _recommendation(
     settings.current.rate(site)  # refuses a ratio that is out of range
     given = settings.output.previous if previous_table is None else previous_table
     previous = None if given is None else inputs.previous_of(given)
-    if settings.data.step_minutes not in (60, step := model.origin.step_minutes):
+    if settings.data.step_minutes not in (None, step := model.origin.step_minutes):
         raise InputError(
             f"The model was trained with --step_minutes={step}; leave the flag out, or train again."
         )

@@ -34,27 +34,24 @@ _BEFORE, _AFTER, _NOT_DRAWN = "before --since", "after --until", "outside --vm_s
 _NEED_DATA = ("preset", "cpu_query", "columns")
 
 
-def load(options: DataOptions, *, finest: bool = False) -> tuple[Trace, Audit]:
-    """Reads `options.data`, or makes the synthetic fleet if that is None.
-
-    `finest` replaces `options.step_minutes` by the step of the data, from 5 to 60 minutes.
-    """
-    hourly, found = load_hourly(options, finest=finest)
+def load(options: DataOptions) -> tuple[Trace, Audit]:
+    """Reads `options.data`, or makes the synthetic fleet if that is None."""
+    hourly, found = load_hourly(options)
     return tidy.to_trace(hourly, found.source, found.synthetic), found
 
 
-def from_table(table: pd.DataFrame, options: DataOptions, *, finest: bool = False) -> tuple[Trace, Audit]:
+def from_table(table: pd.DataFrame, options: DataOptions) -> tuple[Trace, Audit]:
     """Reads a DataFrame in any layout that a file may have. `options.data` is not used."""
-    hourly, found = table_hourly(table, options, finest=finest)
+    hourly, found = table_hourly(table, options)
     return tidy.to_trace(hourly, found.source, found.synthetic), found
 
 
-def table_hourly(table: pd.DataFrame, options: DataOptions, *, finest: bool = False) -> tuple[Hourly, Audit]:
+def table_hourly(table: pd.DataFrame, options: DataOptions) -> tuple[Hourly, Audit]:
     """As `from_table`, with nothing clipped."""
     source = "the table"
     with sources.guarded(source):
         read = functools.partial(layouts.read_sheet, frame_sheet(source, table))
-        return _fold(read, Reading(options, finest), source)
+        return _fold(read, Reading(options), source)
 
 
 def to_table(trace: Trace) -> pd.DataFrame:
@@ -62,9 +59,9 @@ def to_table(trace: Trace) -> pd.DataFrame:
     return tidy.to_frame(tidy.from_trace(trace))
 
 
-def load_hourly(options: DataOptions, *, finest: bool = False) -> tuple[Hourly, Audit]:
+def load_hourly(options: DataOptions) -> tuple[Hourly, Audit]:
     """As `load`, with nothing clipped."""
-    reading = Reading(options, finest)
+    reading = Reading(options)
     if options.data is None:
         if stray := next((flag for flag in _NEED_DATA if getattr(options, flag)), None):
             raise InputError(f"--{stray} describes your telemetry, but there is no --data; add it.")
@@ -144,7 +141,7 @@ def _fold(
                 f"{source}: several VMs are named {min(shared)!r}; save the data as a file first."
             )
         del grid
-        reading = Reading(options, reading.finest, shared=shared)
+        reading = Reading(options, shared=shared)
         grid = _gridded(read(reading), reading, source)
     hourly, conflicts = grid.finish()
     if listed is not None:
@@ -153,7 +150,7 @@ def _fold(
     step_seconds = grid.step_seconds()
     minutes = round((step_seconds or SECONDS_PER_HOUR) / 60)
     own_step = max(step for step in STEPS if step <= max(minutes, STEPS[0]))
-    step = own_step if reading.finest else options.step_minutes
+    step = options.step_minutes or own_step
     if step < own_step:
         reading.warn(f"The samples are coarser than --step_minutes={step}, so each fills several slots.")
     mean_minutes = max(minutes * reading.means, reading.rate_minutes)
@@ -206,10 +203,11 @@ def _synthetic(reading: Reading) -> tuple[Hourly, Audit]:
             f"The limit is {MAX_VM_HOURS:,} VM-hours; lower --synthetic_vms or --synthetic_days."
         )
     since, until = times.window(options)
-    trace = synthetic_trace(options.synthetic_vms, options.synthetic_days, step_minutes=reading.step_minutes)
+    step = options.step_minutes or 60  # it is made by the hour, and has finer samples only on request
+    trace = synthetic_trace(options.synthetic_vms, options.synthetic_days, step_minutes=step)
     hourly, source = tidy.from_trace(trace), trace.source
     del trace
-    usage, per_hour = hourly.measures["cpu_peak"], 60 // reading.step_minutes
+    usage, per_hour = hourly.measures["cpu_peak"], 60 // step
     seconds = (hourly.first_hour + np.arange(usage.shape[1])) * SECONDS_PER_HOUR
     cuts = {
         _BEFORE: seconds < (seconds[0] if since is None else since),
@@ -225,4 +223,4 @@ def _synthetic(reading: Reading) -> tuple[Hourly, Audit]:
     hourly.trim()
     reading.synthetic = True
     reading.layouts.add("synthetic")
-    return hourly, audit(hourly, reading, source, reading.step_minutes * 60, {})
+    return hourly, audit(hourly, reading, source, step * 60, {})

@@ -25,8 +25,8 @@ class DataOptions(Options):
     since: str | None = option(None, "Ignore rows before this time, such as 2026-03-01")
     until: str | None = option(None, "Ignore rows after this time, such as 2026-03-15T12:00")
     vm_share: float = option(1.0, "Read only this share of the VMs, drawn by id", above=0, at_most=1)
-    step_minutes: int = option(
-        60, "Keep usage in slots of this many minutes, from 5 to 60, not as hourly peaks"
+    step_minutes: int | None = option(
+        None, "Keep the peak of each so many minutes, from 5 to 60. Unset is as fine as the data"
     )
     columns: tuple[str, ...] = option((), "Your names for the columns, such as vm_id=Server,cpu_peak=Load")
     cpu_unit: str | None = option(
@@ -58,6 +58,6 @@ class DataOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.step_minutes not in STEPS:
+        if self.step_minutes not in (None, *STEPS):
             steps = ", ".join(map(str, STEPS))
             raise InputError(f"--step_minutes={self.step_minutes} must divide the hour; use one of {steps}.")

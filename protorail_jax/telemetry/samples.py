@@ -47,7 +47,6 @@ class Reading:
     """One load in progress: the user's settings, and what the readers have found out."""
 
     options: DataOptions
-    finest: bool = False  # the step is to be that of the data
     rows: int = 0  # that were used
     lost: int = 0  # rows dropped for a fault
     layouts: set[str] = dataclasses.field(default_factory=set)
@@ -78,7 +77,7 @@ class Reading:
     @property
     def step_minutes(self) -> int:
         """What to ask of a source that can give any step."""
-        return STEPS[0] if self.finest else self.options.step_minutes
+        return self.options.step_minutes or STEPS[0]
 
     def drop(self, reason: str, rows: int, place: str | None = None, *, expected: bool = False) -> None:
         if rows:

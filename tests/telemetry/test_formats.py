@@ -26,7 +26,7 @@ def write(tmp_path):
 
 def read(data, *columns, **flags):
     """Rows of the id, the UTC hour, the peak and these columns."""
-    hourly, audit = load_hourly(DataOptions(data=str(data), **flags))
+    hourly, audit = load_hourly(DataOptions(data=str(data), step_minutes=60, **flags))
     table = to_frame(hourly)
     table = table.assign(timestamp=table.timestamp.dt.hour, cpu_peak=table.cpu_peak.astype(float).round(6))
     return table[["vm_id", "timestamp", "cpu_peak", *columns]].to_numpy().tolist(), audit
@@ -70,7 +70,9 @@ def test_materna(write):
 
 
 def test_native_bitbrains_files_match_the_published_hourly_peaks(real_data):
-    ours = to_frame(load_hourly(DataOptions(data=str(real_data / "native" / "bitbrains")))[0])
+    ours = to_frame(
+        load_hourly(DataOptions(data=str(real_data / "native" / "bitbrains"), step_minutes=60))[0]
+    )
     ours["vm_id"] = "fs-" + ours.vm_id.str.zfill(4)
     theirs = pd.read_parquet(real_data / "bitbrains_faststorage.parquet")
     last = ours.groupby("vm_id").timestamp.max()  # some files are cut within their last hour

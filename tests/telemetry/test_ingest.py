@@ -31,7 +31,7 @@ def test_the_saved_table_is_unclipped_and_loads_to_the_same_trace(source, name, 
     out, audit = source.with_name(name), source.with_name("audit.json")
     ingest(f"--data={source}", f"--out={out}", f"--audit={audit}", "--default_vcpus=2")
     saved = pd.read_csv(out) if out.suffix == ".csv" else pd.read_parquet(out)
-    assert saved.cpu_peak.tolist() == pytest.approx([11 / 12, 23 / 12] * 4)
+    assert saved.cpu_peak.tolist() == pytest.approx([tick / 12 for tick in range(24)] * 4)
     assert out.suffix != ".csv" or "'=cmd()|x" in set(saved.vm_id) & set(saved.service)
     trace = load(DataOptions(data=str(out)))[0]
     assert trace.digest() == load(DataOptions(data=str(source), default_vcpus=2))[0].digest()

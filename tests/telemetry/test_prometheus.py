@@ -107,7 +107,7 @@ def url(tmp_path_factory):
 
 
 def read(url, hours=HOURS, **flags):
-    trace, audit = load(DataOptions(data=url, **(span(hours) | flags)))
+    trace, audit = load(DataOptions(data=url, step_minutes=60, **(span(hours) | flags)))
     return dict(list(to_table(trace).groupby("vm_id"))), audit
 
 
@@ -178,7 +178,7 @@ def test_proxmox_reads_running_guests_only(url):
 
 
 def test_five_minute_slots_hold_the_burst_in_its_place(url):
-    fleet = load(DataOptions(data=url, preset="proxmox", **span(HOURS)), finest=True)[0].fleet
+    fleet = load(DataOptions(data=url, preset="proxmox", **span(HOURS)))[0].fleet
     np.testing.assert_array_equal(fleet.fine_cpu[0], bursty().reshape(HOURS, 12, 5).max(axis=-1) / 8)
 
 

@@ -54,7 +54,15 @@ def waits(monkeypatch):
 
 def read(url, hours=1, **flags):
     return load(
-        DataOptions(data=url, cpu_query="x", cpu_unit="share", default_vcpus=1, **span(hours), **flags)
+        DataOptions(
+            data=url,
+            cpu_query="x",
+            cpu_unit="share",
+            default_vcpus=1,
+            step_minutes=60,
+            **span(hours),
+            **flags,
+        )
     )
 
 

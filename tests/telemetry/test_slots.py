@@ -64,7 +64,7 @@ def test_the_synthetic_fleet_keeps_its_hours_and_survives_ingest(tmp_path, name)
 
 
 def test_fine_samples_are_cut_with_the_rest():
-    whole = load(DataOptions(**SMALL), finest=True)[0]
+    whole = load(DataOptions(**SMALL, step_minutes=5))[0]
     part = load(DataOptions(**SMALL, step_minutes=5, vm_share=0.5, until=str(whole.timestamps(9))))[0]
     chosen = whole.fleet.select(np.flatnonzero(np.isin(whole.vm_ids, part.vm_ids))).before(10)
     assert chosen.fine_cpu.shape == (len(part.vm_ids), 10, 12)
@@ -74,7 +74,7 @@ def test_fine_samples_are_cut_with_the_rest():
 @pytest.mark.parametrize(("every", "per_hour"), [(1, 12), (5, 12), (15, 4), (60, None), (120, None)])
 def test_the_finest_step_is_that_of_the_data(every, per_hour):
     frame = table([("a", minute, 0.5, 1) for minute in range(0, 600, every)])
-    trace, audit = from_table(frame, DataOptions(), finest=True)
+    trace, audit = from_table(frame, DataOptions())
     assert per_hour == (None if trace.fleet.fine_cpu is None else trace.fleet.fine_cpu.shape[-1])
     assert audit.overstated is None
 
@@ -85,13 +85,13 @@ def test_the_audit_says_how_much_peaks_that_never_meet_overstate():
         for vm, at in (("a", 0), ("b", 30))
         for minute in range(0, 180, 5)
     ]
-    audit = from_table(table(rows), DataOptions())[1]
+    audit = from_table(table(rows), DataOptions(step_minutes=60))[1]
     assert "hourly peaks overstate the load at 5 minutes by 50%" in audit.overstated  # 1.2 against 0.8
     assert audit.overstated in audit.lines()
     assert "by 0%" in from_table(table(rows), DataOptions(step_minutes=30))[1].overstated
-    assert from_table(table(rows), DataOptions(step_minutes=5))[1].overstated is None
+    assert from_table(table(rows), DataOptions())[1].overstated is None
     many = [(f"{vm}{copy}", *rest) for copy in range(150) for vm, *rest in rows]
-    assert "on 75 VMs" in from_table(table(many), DataOptions())[1].overstated
+    assert "on 75 VMs" in from_table(table(many), DataOptions(step_minutes=60))[1].overstated
 
 
 def test_the_step_must_divide_the_hour():
