@@ -23,6 +23,7 @@ __all__ = [
     "Task",
     "UnsafeError",
     "backtest",
+    "collect",
     "export",
     "ingest",
     "load_checkpoint",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from protorail_jax.api import (
         Model,
         backtest,
+        collect,
         export,
         ingest,
         load_checkpoint,

@@ -16,6 +16,7 @@ import pandas as pd
 from protorail_jax.deploy import checkpoint
 from protorail_jax.deploy.model import Model
 from protorail_jax.jobs import backtest as backtest_job
+from protorail_jax.jobs import collect as collect_job
 from protorail_jax.jobs import export as export_job
 from protorail_jax.jobs import ingest as ingest_job
 from protorail_jax.jobs import plan as plan_job
@@ -44,6 +45,11 @@ def _flags(options: Mapping[str, Any], **inputs: Data) -> dict[str, Any]:
 
 def _path(out: PathLike | None) -> Path | None:
     return None if out is None else Path(out)
+
+
+def collect(source: str, out: PathLike, **options: Any) -> None:
+    """Adds the hosts, VMs and history of a platform, such as "vsphere://HOST", to the estate folder `out`."""
+    collect_job.run(settings.CollectSettings.of({"source": source, **options}), Path(out), _LISTENER)
 
 
 def ingest(data: Data = None, **options: Any) -> pd.DataFrame:

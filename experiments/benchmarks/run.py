@@ -26,6 +26,7 @@ SUITES = {
     "large": ("commands", "measure_large"),
     "planned": ("commands", "measure_planned"),
     "plan": ("plan", "measure"),
+    "collect": ("collect", "measure"),
     "agreement": ("agreement", "measure"),
     "replay": ("replay", "measure"),
     "best_fit": ("best_fit", "measure"),

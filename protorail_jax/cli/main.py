@@ -24,6 +24,7 @@ from protorail_jax.core.errors import InputError, UnsafeError
 from protorail_jax.core.text import printable
 
 COMMANDS = {
+    "collect": "Read a vCenter, Proxmox or OpenStack into a folder for `plan`. It changes nothing there.",
     "plan": "From your hosts and today's placement to the moves to make and the hosts to free.",
     "backtest": "Train, calibrate and replay held-out time beside the operators' rules.",
     "ingest": "Save any supported source as the tidy table, with an audit.",

@@ -23,6 +23,7 @@ from protorail_jax.settings import (
     RiskOptions,
     SiteOptions,
 )
+from protorail_jax.telemetry.collect.options import SourceOptions
 from protorail_jax.telemetry.options import DataOptions
 
 
@@ -72,6 +73,11 @@ class JobSettings:
 
     def as_flags(self) -> dict[str, Any]:
         return {flag: value for record in vars(self).values() for flag, value in record.as_flags().items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CollectSettings(JobSettings):
+    source: SourceOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,233 @@
+"""A Proxmox VE cluster, through proxmoxer. Its API has no batch form for a guest's settings or history."""
+
+import collections
+import contextlib
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+import requests
+from proxmoxer import AuthenticationError, ProxmoxAPI, ResourceException
+
+from protorail_jax.core.errors import InputError
+from protorail_jax.core.notices import Notice
+from protorail_jax.core.progress import Progress
+from protorail_jax.telemetry.collect import access
+from protorail_jax.telemetry.collect.options import SourceOptions
+from protorail_jax.telemetry.collect.records import (
+    BYTES_PER_GIB,
+    HISTORY_SECONDS,
+    Host,
+    Inventory,
+    Vm,
+    unread,
+)
+
+Json = dict[str, Any]
+_PRIVILEGE = "the role PVEAuditor on /, propagated; so does an API token that has privileges of its own"
+_NEEDED = {"/nodes": "Sys.Audit", "/vms": "VM.Audit", "/storage": "Datastore.Audit"}
+_LONGEST_SECONDS = 3 * 3600  # maxima over longer times add up to far more than a host ever carried
+_SLOT_SECONDS = 300
+_BATCH_GUESTS = 100
+_DISK = re.compile(r"(ide|sata|scsi|virtio|efidisk|tpmstate|unused|mp)\d+|rootfs")
+_DEVICE = re.compile(r"(hostpci|usb|dev|virtiofs)\d+")
+
+
+@contextlib.contextmanager
+def connected(options: SourceOptions) -> Iterator["Cluster"]:
+    name, secret = access.account(("PROXMOX_USER", "PROXMOX_PASSWORD"))
+    user, _, token = name.partition("!")
+    login = {"token_name": token, "token_value": secret} if token else {"password": secret}
+    try:
+        api = ProxmoxAPI(
+            options.address,
+            user=user,
+            verify_ssl=access.verify(options),
+            timeout=access.TIMEOUT_SECONDS,
+            **login,
+        )
+        yield Cluster(api, options)
+    except AuthenticationError:
+        raise access.wrong_password(options) from None
+    except (ResourceException, requests.RequestException) as error:
+        status = getattr(error, "status_code", None)
+        if status == 401:
+            raise access.wrong_password(options) from None
+        if status == 403:
+            raise access.missing_privilege(options, _PRIVILEGE) from None
+        raise access.failure(options, error) from None
+
+
+class Cluster:
+    def __init__(self, api: Any, options: SourceOptions) -> None:
+        self.notices: list[Notice] = []
+        self._api, self._options = api, options
+        self._measured: list[Vm] = []
+
+    def _of_guest(self, vm: Vm, what: str, **parameters: str) -> Any:
+        """None if the guest has left its node since it was listed, or never had a history."""
+        try:
+            return self._api.get(f"nodes/{vm.host}/{vm.unique_id}/{what}", **parameters)
+        except ResourceException as error:
+            if error.status_code != 500:
+                raise
+            return None
+
+    def inventory(self, progress: Progress) -> Inventory:
+        get = self._api.get
+        # Proxmox leaves out what an account may not read, so a node could look empty.
+        for path, privilege in _NEEDED.items():
+            if not get("access/permissions", path=path).get(path, {}).get(privilege):
+                raise access.missing_privilege(self._options, _PRIVILEGE)
+        resources, members = get("cluster/resources"), get("cluster/status")
+        cluster: Json = next(
+            (each for each in members if each["type"] == "cluster"), {"name": "", "quorate": 1}
+        )
+        if not cluster["quorate"]:
+            raise InputError(f"{self._options.source} has no quorum, so its view is old; name another node.")
+        modes = get("cluster/ha/status/manager_status").get("manager_status", {}).get("node_status", {})
+        hosts = [self._host(each, cluster["name"], modes) for each in resources if each["type"] == "node"]
+        online = {host.host for host in hosts if host.state != "down"}
+        bridges, storages = collections.defaultdict(set), collections.defaultdict(set)
+        for node in sorted(online):
+            for bridge in get(f"nodes/{node}/network", type="any_bridge"):
+                bridges[bridge["iface"]].add(node)
+        for each in resources:
+            if each["type"] == "storage" and each.get("shared") and each.get("status") == "available":
+                storages[each["storage"]].add(each["node"])
+        guests = [each for each in resources if each["type"] in ("qemu", "lxc")]
+        vms = list(map(_vm, guests))
+        for number, vm in enumerate(vms):
+            progress(number / len(vms))
+            if vm.host in online and (config := self._of_guest(vm, "config")):
+                _add_ties(vm, config, storages, bridges)
+                self._measured += [vm] * (not vm.role)
+            else:
+                vm.tied_by = "its settings could not be read"
+        failed = [vm.vm_id for vm in vms if vm.tied_by == "its settings could not be read"]
+        self.notices += unread("the settings and history of these guests, which stay where they are", failed)
+        self._add_rules(
+            {vm.unique_id.replace("qemu/", "vm:").replace("lxc/", "ct:"): vm for vm in vms}, online
+        )
+        progress(1)
+        return Inventory(cluster["name"] or hosts[0].host, hosts, vms)
+
+    def _host(self, node: Json, cluster: str, modes: Json) -> Host:
+        host = Host(node["node"], cluster=cluster, state="down")
+        if node.get("status") == "online":
+            status = self._api.get(f"nodes/{host.host}/status")
+            cpu = status["cpuinfo"]
+            # Its `mhz` is one core's clock at this moment, and says nothing of the node's speed.
+            host.cores, host.sockets = cpu["cores"], cpu["sockets"]
+            host.threads_per_core = max(cpu["cpus"] // cpu["cores"], 1)
+            host.memory_gb = status["memory"]["total"] / BYTES_PER_GIB
+            host.state = "maintenance" if modes.get(host.host) == "maintenance" else "up"
+        return host
+
+    def _add_rules(self, vms: dict[str, Vm], nodes: set[str]) -> None:
+        """HA's rules, which were groups before version 9. `vms` are by HA's name for them."""
+        get = self._api.get
+        services = {each["sid"]: each for each in get("cluster/ha/resources")}
+        if int(get("version")["version"].split(".")[0]) >= 9:
+            rules = get("cluster/ha/rules")
+        else:
+            rules = [
+                group | {"type": "node-affinity", "strict": group.get("restricted"), "resources": sid}
+                for group in get("cluster/ha/groups")
+                for sid, service in services.items()
+                if service.get("group") == group["group"]
+            ]
+        for rule in filter(lambda rule: not rule.get("disable"), rules):
+            for sid in filter(vms.__contains__, rule["resources"].split(",")):
+                vm, negative = vms[sid], rule.get("affinity") == "negative"
+                if rule["type"] == "resource-affinity":
+                    (vm.anti_affinity if negative else vm.affinity).append(rule["rule"])
+                    continue
+                ranks = {node: int(rank or 0) for node, _, rank in map(_at_colon, rule["nodes"].split(","))}
+                ranks = dict.fromkeys(nodes - ranks.keys(), 0) if negative else ranks
+                if rule.get("strict"):
+                    vm.must_run_on.append(set(ranks))
+                best = {node for node, rank in ranks.items() if rank == max(ranks.values())}
+                returns = services.get(sid, {}).get("failback", 1) and not rule.get("nofailback")
+                if returns and not (rule.get("strict") and best == set(ranks)):
+                    vm.should_run_on.append(best)
+
+    def usage(self, since: Mapping[str, int], progress: Progress) -> Iterator[pd.DataFrame]:
+        oldest, failed = int(time.time()) - HISTORY_SECONDS, []
+        for at in range(0, len(self._measured), _BATCH_GUESTS):
+            parts = []
+            for number, vm in enumerate(self._measured[at : at + _BATCH_GUESTS], at):
+                progress(number / len(self._measured))
+                start = max(oldest, since.get(vm.unique_id, 0))
+                for timeframe in ("day", "week", "month"):  # ever coarser, until one reaches back to `start`
+                    if not (points := self._of_guest(vm, "rrddata", timeframe=timeframe, cf="MAX")):
+                        failed += [vm.vm_id] * (timeframe == "day" and vm.state == "running")
+                        break
+                    parts.append(_samples(points, start).assign(unique_id=vm.unique_id))
+                    if points[0]["time"] <= start + _SLOT_SECONDS:
+                        break
+            if parts:
+                yield pd.concat(parts)
+        self.notices += unread("the history of these guests", failed)
+        progress(1)
+
+
+def _at_colon(text: str) -> tuple[str, str, str]:
+    return text.strip().partition(":")
+
+
+def _vm(guest: Json) -> Vm:
+    return Vm(
+        guest.get("name") or guest["id"],
+        guest["id"],
+        guest["node"],
+        guest.get("maxcpu") or None,
+        guest.get("maxmem", 0) / BYTES_PER_GIB or None,
+        # A guest of a node that is offline has the status "unknown", and may well be running.
+        guest["status"] if guest.get("status") in ("stopped", "paused", "suspended") else "running",
+        role="template" if guest.get("template") else "",
+    )
+
+
+def _add_ties(vm: Vm, config: Json, storages: dict[str, set[str]], bridges: dict[str, set[str]]) -> None:
+    """`storages` has the nodes of each shared storage, and `bridges` those of each bridge."""
+    for key, value in config.items():
+        parts = str(value).split(",")
+        settings = dict(part.split("=", 1) for part in parts if "=" in part)
+        volume = next(
+            (part for part in parts if "=" not in part), settings.get("file", settings.get("volume"))
+        )
+        if _DISK.fullmatch(key) and volume not in (None, "none") and settings.get("shared") != "1":
+            storage = str(volume).partition(":")[0]
+            if storage in storages:
+                vm.needs(storages[storage])
+            elif "cloudinit" not in str(volume):  # which is made anew on the target
+                vm.tied_by = "a local disk"
+                vm.needs({vm.host})
+        elif _DEVICE.fullmatch(key) and "spice" not in (volume, settings.get("host")):
+            vm.tied_by = "a device of its host"
+        elif re.fullmatch(r"net\d+", key) and "bridge" in settings:
+            vm.needs(bridges[settings["bridge"]])
+
+
+def _samples(points: list[Json], since: int) -> pd.DataFrame:
+    """A point is stamped with its end, and holds the highest minute's mean. Minutes become slots of five."""
+    table = pd.DataFrame(points).reindex(columns=["time", "cpu", "maxcpu", "mem", "memhost", "maxmem"])
+    step = table["time"].diff().bfill()  # it changes where the history from before an upgrade ends
+    length = step.clip(lower=_SLOT_SECONDS)
+    samples = pd.DataFrame(
+        {
+            "seconds": (table["time"] - step) // length * length,
+            "sample_minutes": length // 60,
+            "cpu_peak": table["cpu"],
+            "vcpus": table["maxcpu"].round(2),
+            "memory_gb": table["maxmem"] / BYTES_PER_GIB,
+            "mem_peak": table[["mem", "memhost"]].max(axis=1) / table["maxmem"],
+        }
+    )
+    ended = samples["seconds"] + length
+    kept = (ended > since) & (ended <= table["time"].max()) & step.between(1, _LONGEST_SECONDS)
+    samples = samples[kept & (table["mem"] > 0)].astype({"seconds": int, "sample_minutes": int})
+    return samples.groupby(["seconds", "sample_minutes"], as_index=False).mean()
