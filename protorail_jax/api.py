@@ -106,7 +106,10 @@ def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> p
                 options[flag] = Path(folder, f"{flag}.csv")
                 table.to_csv(options[flag], index=False)
         given = settings.PlanSettings.of(_flags(options, data=data))
-        return plan_job.run(given, _path(out), _LISTENER, _table(data))[0]
+        planned, _, withheld = plan_job.run(given, _path(out), _LISTENER, _table(data))
+    if withheld and out:
+        warnings.warn(withheld, stacklevel=2)
+    return planned
 
 
 def export(model: Model | PathLike, out: PathLike, **options: Any) -> None:

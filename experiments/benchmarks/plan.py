@@ -16,9 +16,11 @@ import pandas as pd
 
 import protorail_jax as pr
 from experiments.benchmarks.commands import timed_command
+from experiments.benchmarks.plan_checker import Checker
 from experiments.benchmarks.timing import Row
 
 CLUSTER_VMS, CLUSTER_HOSTS = 1250, 60
+FAILOVER_RISK = 0.01
 
 
 def mixed_hosts(count: int, cores: int, memory_gb: int, cluster: str = "a") -> pd.DataFrame:
@@ -36,7 +38,7 @@ def dealt(vms: pd.DataFrame, hosts: pd.DataFrame, seed: int) -> pd.DataFrame:
     for memory in vms["memory_gb"]:
         homes.append(np.argmin((used + memory) / hosts["memory_gb"].to_numpy()))
         used[homes[-1]] += memory
-    pairs = [f"pair-{vm // 2}" if vm < len(vms) // 10 else "" for vm in range(len(vms))]
+    pairs = [f"pair-{vm // 2}" if vm // 2 < len(vms) // 20 else "" for vm in range(len(vms))]
     return vms.assign(host=hosts["host"].to_numpy()[homes], anti_affinity=pairs)
 
 
@@ -64,7 +66,8 @@ def _whole_command(clusters: int, vms: int, hosts: int) -> Row:
         subprocess.run([sys.executable, "-c", writing, folder], check=True)
         flags = {"data": "usage", "inventory": "vms.csv", "hosts": "hosts.csv", "out": "plan"}
         name = f"plan, {clusters * vms:,} VMs on {clusters * hosts} hosts"
-        return timed_command(name, "plan", *(f"--{flag}={folder}/{path}" for flag, path in flags.items()))
+        paths = (f"--{flag}={folder}/{path}" for flag, path in flags.items())
+        return timed_command(name, "plan", "--allow=all", *paths)
 
 
 def measure(quick: bool) -> list[Row]:
@@ -73,38 +76,54 @@ def measure(quick: bool) -> list[Row]:
     return [_whole_command(clusters, CLUSTER_VMS, CLUSTER_HOSTS) for clusters in (1, 8)]
 
 
+def real_hosts() -> pd.DataFrame:
+    """Sixteen of two sizes and two clock speeds, with two threads a core."""
+    return mixed_hosts(16, 24, 512).assign(
+        threads_per_core=2, core_mhz=np.resize([2200, 2200, 3000, 3000], 16)
+    )
+
+
 def week_ahead(table: pd.DataFrame, hosts: pd.DataFrame, risk: float, seed: int) -> Row:
-    """Plans from the rows before the last week, and counts that week's hot hours from the raw rows."""
+    """Plans from the rows before the last week, and has the checker score that week's raw rows.
+
+    The failure rule asks for some restarts that keep its budget in that week. `overload` is of restarts that
+    the checker chose by the earlier rows, so with no hindsight.
+    """
     start = table["timestamp"].max().floor("h") - pd.Timedelta(hours=167)
     past, week = table[table["timestamp"] < start], table[table["timestamp"] >= start]
     running = past[past["timestamp"] >= start - pd.Timedelta(hours=1)].sort_values("timestamp")
     vms = running.groupby("vm_id", observed=True)[["vcpus", "memory_gb"]].last().reset_index()
-    plan = pr.plan(past, inventory=dealt(vms, hosts, seed), hosts=hosts, risk=risk)
+    inventory = dealt(vms.astype({"vm_id": str}), hosts, seed)
+    plan = pr.plan(past[past["vm_id"].isin(vms["vm_id"])], inventory=inventory, hosts=hosts, risk=risk)
 
-    use = week.assign(
-        cores=week["cpu_peak"].clip(0, 1) * week["vcpus"], slot=week["timestamp"].dt.floor("5min")
-    )
-    use = use.groupby(["vm_id", "slot"], observed=True)["cores"].max().reset_index()
-    load = (
-        use.astype({"vm_id": str})
-        .merge(plan.placement)
-        .groupby(["host", "slot"])["cores"]
-        .sum()
-        .reset_index()
-    )
-    load["hot"] = load["cores"] > 0.85 * load["host"].map(hosts.set_index("host")["cores"])
-    hot = load.groupby(["host", load["slot"].dt.floor("h")])["hot"].any()
+    checker, where = Checker(inventory, hosts), dict(plan.placement.to_numpy())
+    assert [where, *checker.steps(plan.moves)][-1] == where and checker.keeps_the_rules(where)
+    before, after = checker.use(past, 5), checker.use(week, 5)
+    overloads, passes = [], True
+    for lost, *survivors in checker.losses(plan.hosts["host"][plan.hosts["keep"] == "yes"], 1):
+        restarted = checker.restarted(where, [lost], survivors, before, most=1)
+        overloads.append(checker.hot_rate(restarted, after, line=1) if restarted else 1)
+        passes &= overloads[-1] <= FAILOVER_RISK or bool(
+            checker.restarted(where, [lost], survivors, after, FAILOVER_RISK)
+        )
     figures = {
         name: plan.summary[name] for name in ("vms", "hosts_freed", "moves", "risk_before", "risk_after")
     }
-    limit = plan.summary["clusters"][0]["limit"]
-    return {"risk": risk, "seed": seed, **figures, "limit": limit, "hot_rate": hot.mean()}
+    promised = plan.summary["clusters"][0]["failover"]
+    return {
+        "risk": risk,
+        "seed": seed,
+        **figures,
+        "hot_rate": checker.hot_rate(where, after),
+        "passes_failure_rule": passes,
+        "overload_expected": promised["overload"],
+        "overload": max(overloads),
+        "overload_under_ha": promised["by_free_memory"]["overload"],
+    }
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)
     trace = pd.read_parquet(sys.argv[1])
-    rows = [
-        week_ahead(trace, mixed_hosts(16, 32, 512), risk, seed) for risk in (0.01, 0.001) for seed in range(5)
-    ]
+    rows = [week_ahead(trace, real_hosts(), risk, seed) for risk in (0.01, 0.001) for seed in range(5)]
     print(pd.DataFrame(rows).to_string(index=False))

@@ -4,6 +4,7 @@ import argparse
 
 from protorail_jax.cli.flags import add_out_flag, add_settings, settings_from
 from protorail_jax.cli.progress import listening, say
+from protorail_jax.core.errors import UnsafeError
 from protorail_jax.jobs.settings import PlanSettings
 
 EVERYDAY = (
@@ -18,6 +19,7 @@ EVERYDAY = (
     "max_moves",
     "growth",
     "format",
+    "allow",
 )
 EXAMPLE = "protorail plan --data=fleet.parquet --inventory=vms.csv --hosts=hosts.csv --out=runs/plan"
 
@@ -33,5 +35,7 @@ def execute(flags: argparse.Namespace) -> None:
     from protorail_jax.jobs import plan
 
     with listening() as listener:
-        _, lines = plan.run(settings, flags.out, listener)
+        _, lines, withheld = plan.run(settings, flags.out, listener)
     say(lines)
+    if withheld:
+        raise UnsafeError(withheld)

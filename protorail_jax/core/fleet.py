@@ -51,3 +51,8 @@ class Fleet(NamedTuple):
 
 def hour_of_week(moment: np.datetime64) -> np.int32:
     return np.int32((moment.astype("datetime64[h]") - _A_MONDAY).astype(np.int64) % HOURS_PER_WEEK)
+
+
+def last_live(live: np.ndarray) -> np.ndarray:
+    """[V] each VM's last hour with a row, from [V, T] `live`."""
+    return live.shape[1] - 1 - live[:, ::-1].argmax(axis=1)

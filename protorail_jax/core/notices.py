@@ -29,6 +29,9 @@ class Notice(NamedTuple):
     text: str
     cause: Cause | None = None
 
+    def with_cause(self) -> str:
+        return f"[{self.cause}] {self.text}" if self.cause else self.text
+
 
 def causes_of(notices: Iterable[Notice]) -> list[Cause]:
     found = {notice.cause for notice in notices}
@@ -54,7 +57,7 @@ class SafetyOptions(Options):
     def check_strict(self, notices: Iterable[Notice], output: str) -> None:
         """Under --strict, raises UnsafeError while a cause holds. `output` is such as "the plan"."""
         if self.strict and (blocking := self.blocking(notices)):
-            reasons = " ".join(f"[{notice.cause}] {notice.text}" for notice in blocking)
+            reasons = " ".join(notice.with_cause() for notice in blocking)
             raise UnsafeError(f"--strict withholds {output}. {reasons}")
 
 

@@ -1,6 +1,7 @@
 """Names, shares and counts as users see them."""
 
 import math
+from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
@@ -18,3 +19,9 @@ def percent(share: float, digits: int = 3) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Iterable[object], most: int = 4) -> str:
+    """The first few in quotes, and the number of the others."""
+    texts = [repr(str(name)) for name in names]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

@@ -12,10 +12,9 @@ from protorail_jax.core.files import read_text
 from protorail_jax.telemetry import sources
 from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.inventory import read_inventory
+from protorail_jax.telemetry.inventory_columns import NO, STOPPED, YES
 from protorail_jax.telemetry.trace import Trace
 
-YES, NO = ("true", "yes", "y", "x", "1"), ("false", "no", "n", "", "0")
-STOPPED = r"shut|stop|off$|suspend|pause|shelved|deallocated"  # in the words of Nova, libvirt and vSphere
 _SAME_IN_EVERY_ROW = ("valid_from", "valid_until", "model", "synthetic", "row_count")
 
 

@@ -1,70 +1,68 @@
-"""`plan`: from hosts and today's placement to the moves to make, and from those to files."""
+"""`plan`: from hosts and today's placement to the moves to make."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import pandas as pd
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY
-from protorail_jax.core.notices import Notice
+from protorail_jax.core.notices import Notice, causes_of, withheld_text
 from protorail_jax.core.spreading import Spread, spread_over
-from protorail_jax.deploy.plan import doubts, findings, outlook, scripts, tables
-from protorail_jax.deploy.plan.estate import Estate, clusters_of, synthetic_estate
-from protorail_jax.deploy.plan.options import PlanOptions
+from protorail_jax.jobs import plan_files
+from protorail_jax.jobs.inputs import read_hourly
+from protorail_jax.jobs.plan_files import Planned
 from protorail_jax.jobs.settings import Listener, PlanSettings
 from protorail_jax.kitl import standing
 from protorail_jax.planner.consolidation import search
-from protorail_jax.planner.consolidation.cluster import listed
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of
-from protorail_jax.report import plan_page, plan_wording
-from protorail_jax.telemetry import freshness, load, tidy
+from protorail_jax.planning import checks, demand, findings, scripts, steps, verdict, what_ifs
+from protorail_jax.planning.capacity import with_capacity
+from protorail_jax.planning.estate import Estate, Needs, clusters_of, estate_of, needs_of, synthetic_estate
+from protorail_jax.planning.evidence import evidence
+from protorail_jax.planning.hosts import hosts_of
+from protorail_jax.planning.options import PlanOptions
+from protorail_jax.planning.verdict import Facts
+from protorail_jax.planning.vms import vms_of
+from protorail_jax.report import plan_wording
+from protorail_jax.telemetry import freshness, tidy
 
-FORMAT_VERSION = 1  # of plan.json
-_TABLES = ("hosts", "placement", "moves", "oversized")
-_FILES = (*(f"{name}.csv" for name in _TABLES), *scripts.FILES, "report.html", "plan.json")
-
-
-class Planned(NamedTuple):
-    """The tables of the CSV files of these names, and the content of plan.json."""
-
-    hosts: pd.DataFrame
-    placement: pd.DataFrame
-    moves: pd.DataFrame
-    oversized: pd.DataFrame
-    summary: dict[str, Any]
+FORMAT_VERSION = 2  # of the plan's folder
+_MOST_OVER = 2  # times the budget, and times its own estimate, that a plan may have been in the last week
 
 
-def _estate(settings: PlanSettings, table: pd.DataFrame | None, warnings: list[Notice]) -> Estate:
-    data, path = settings.data, settings.plan.hosts
-    if table is None and not data.data and data.inventory:
+def _estate(settings: PlanSettings, table: pd.DataFrame | None) -> tuple[Estate, list[Notice]]:
+    data, options = settings.data, settings.plan
+    built_in = table is None and not data.data
+    if built_in and data.inventory:
         raise InputError("--inventory lists your VMs, but there is no --data with their usage; add it.")
     if data.vm_share < 1:
         raise InputError("--vm_share would leave out load that the hosts carry; plan with all VMs.")
-    hosts = tables.hosts_of(path, "hosts", data.decimal) if path else None
-    if table is None and not data.data:
+    advice = standing.read(settings.advice.advice, data)
+    hosts = hosts_of(options.hosts, "hosts", data.decimal) if options.hosts else None
+    if built_in:
         data = dataclasses.replace(data, step_minutes=data.step_minutes or 5)
-    hourly, audit = load.load_hourly(data) if table is None else load.table_hourly(table, data)
-    warnings += audit.notices
-    warnings += freshness.drop_stray_rows(hourly)
+    hourly, audit = read_hourly(data, table)
+    notices = [*audit.notices, *freshness.drop_stray_rows(hourly)]
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
-    vms = tables.vms_of(trace, data)
-    if hosts is not None:
-        vms, hosts = tables.joined(vms, hosts, str(path))
-    elif table is None and not data.data and not settings.plan.sizes_a_host:
-        return synthetic_estate(trace, vms)
-    elif (vms["host"] != "").any():
-        warnings.append(Notice("Without --hosts, today's placement is not used; a new cluster is sized."))
-    tables.check_borders(vms)
-    return Estate(trace, vms, hosts)
+    vms = vms_of(trace, data)
+    if built_in and hosts is None and not options.sizes_a_host:
+        estate = synthetic_estate(trace, vms, options)
+    else:
+        estate = estate_of(trace, vms, hosts, options)
+    standing.check(votes := standing.votes_of(advice, trace), ())
+    return dataclasses.replace(estate, advice=votes), notices + freshness.staleness(trace)
 
 
-def _totals(estate: Estate, hosts: pd.DataFrame, moves: pd.DataFrame, options: PlanOptions) -> dict[str, Any]:
+def _totals(
+    estate: Estate, needs: Needs, hosts: pd.DataFrame, moves: pd.DataFrame, options: PlanOptions
+) -> Facts:
     trace, seen = estate.trace, int(hosts["hours_seen"].sum())
+    basis = needs.basis.mask(estate.vms["role"] == "agent", "agent")
     return {
         "data": {
             "source": trace.label,
@@ -73,106 +71,132 @@ def _totals(estate: Estate, hosts: pd.DataFrame, moves: pd.DataFrame, options: P
             "days": round(min(estate.hours, WINDOW_HOURS) / HOURS_PER_DAY, 1),
             "step_minutes": 60 // shares_of(trace.fleet).shape[2],
         },
-        "new_cluster": estate.hosts is None,
+        "new_cluster": estate.is_new,
         "vms": len(estate.vms),
         "hosts": len(hosts),
         "hosts_kept": int((hosts["keep"] == "yes").sum()),
         "hosts_freed": int((hosts["role"] == "freed").sum()),
         "moves": int((moves["from_host"] != "").sum()),
         "risk_before": findings.mean_risk(hosts, "before"),
-        "risk_after": findings.mean_risk(hosts, "after"),
-        "risk_grown": findings.mean_risk(hosts, "grown") if options.growth else None,
+        "risk_after": findings.mean_risk(hosts, "after") or 0.0,
+        "risk_grown": findings.mean_risk(hosts, "grown") or 0.0 if options.growth else None,
         "hot_rate_seen": float(hosts["hot_hours_seen"].sum() / seen) if seen else None,
-        "savings": outlook.savings(hosts),
+        "savings": what_ifs.savings(hosts),
+        "unknown_share": needs.unknown_share,
+        "vms_without_history": {
+            kind: list(basis.index[basis == kind]) for kind in (*demand.CAUTIOUS, *demand.NO_ROOM, "agent")
+        },
     }
+
+
+def _of_evidence(tried: Facts, options: PlanOptions) -> list[Notice]:
+    if tried.get("hot_rate", 0) <= _MOST_OVER * max(options.risk, tried.get("expected", 0)):
+        return []
+    text = "Tried on last week, the plan was over twice as hot as it should be; allow for --growth."
+    # One burst makes a few hosts hot for a few hours, and says little about the next week.
+    return [Notice(text, "blown_budget" if tried["hot_host_hours"] > HOURS_PER_DAY else None)]
 
 
 def _planned(
-    settings: PlanSettings, estate: Estate, warnings: list[Notice], listener: Listener, spread: Spread
-) -> Planned:
+    settings: PlanSettings, estate: Estate, notices: list[Notice], listener: Listener, spread: Spread
+) -> tuple[Planned, list[Notice]]:
     options, asked, progress = settings.plan, settings.what_if, listener.track("Planning")
-    kinds = (
-        tables.hosts_of(asked.host_types, "host_types", settings.data.decimal) if asked.host_types else None
+    kinds = None
+    if asked.host_types:
+        kinds = hosts_of(asked.host_types, "host_types", settings.data.decimal)
+        kinds = with_capacity(kinds, options.thread_gain, estate.hosts)
+    needs = needs_of(estate, options, estate.hours)
+    notices = notices + checks.of_estate(estate, needs)
+    outcomes = search.plans(clusters_of(estate, needs, options), options.max_moves, spread)
+    layouts = [outcome.layout for outcome in outcomes]
+    keeps, next_hour = (
+        list(map(findings.keep_of, layouts)),
+        int(estate.trace.fleet.first_hour_of_week + estate.hours),
     )
-    layouts = search.plans(clusters_of(estate, options, estate.hours), options.max_moves, spread)
-    clusters = [outlook.verdict(layout, options) for layout in layouts]
-    for cluster in clusters:
-        where = f"Cluster {cluster['name']!r}: " if cluster["name"] else ""
-        if cluster["shortfall"]:
-            warnings.append(Notice(where + cluster["shortfall"], "blown_budget"))
-        if cluster["hot_alone"]:
-            warnings.append(
-                Notice(
-                    f"{where}Over the budget even alone on a host, which more hosts cannot help: "
-                    f"{listed(cluster['hot_alone'])}. Use a larger host, or split the work."
-                )
-            )
-    warnings += [Notice(text) for layout in layouts for text in doubts.of_layout(layout)]
-    settings.safety.check_strict(warnings, "the plan")
-    what_ifs = functools.partial(
-        outlook.what_ifs, kinds=kinds, new_vm=asked.new_vm_size(), own=estate.hosts is not None
-    )
+    clusters = [
+        verdict.verdict(*each, options.max_moves is not None) for each in zip(outcomes, keeps, strict=True)
+    ]
+    hosts = findings.hosts_table(estate, layouts, keeps)
+    notices += checks.of_own_figures(hosts)
+    notices += [
+        notice for each in zip(layouts, clusters, strict=True) for notice in verdict.notices_of(*each)
+    ]
+    settings.safety.check_strict(notices, "the plan")
     progress(0.3)
-    for done, (cluster, facts) in enumerate(zip(clusters, spread(what_ifs, layouts), strict=True), start=1):
-        progress(0.3 + 0.4 * done / len(layouts))
-        cluster |= facts
-    hosts, moves = findings.hosts_table(estate, layouts), findings.moves_table(layouts)
-    placement = findings.placement_table(layouts)
-    del layouts  # their scenarios are large
-    evidence = outlook.evidence(estate, options, spread)
-    if evidence.get("hot_rate", 0) > 2 * max(options.risk, evidence.get("expected", 0)):
-        warnings.append(
-            Notice("Tried on last week, the plan was over twice as hot as it should be; allow for --growth.")
-        )
+
+    answer = functools.partial(
+        what_ifs.what_ifs, kinds=kinds, new_vm=asked.new_vm_size(), own=not estate.is_new
+    )
+    plans = list(zip(layouts, keeps, strict=True))
+    ordered = [steps.steps_of(*each, next_hour) for each in plans]
+    for index, facts in enumerate(spread(answer, plans)):
+        progress(0.3 + 0.4 * (index + 1) / len(plans))
+        clusters[index] |= facts | {
+            "safe_hours": ordered[index].safe_hours if len(ordered[index].table) else None
+        }
+    moves, placement = steps.moves_table(ordered), findings.placement_table(estate, layouts, hosts)
+    del outcomes, layouts, plans  # their scenarios are large
+
+    tried = evidence(estate, options, spread)
+    notices += _of_evidence(tried, options)
+    settings.safety.check_strict(notices, "the plan")
     summary = {
         "goal_met": not any(cluster["shortfall"] for cluster in clusters),
-        **_totals(estate, hosts, moves, options),
-        "evidence": evidence,
+        "unsafe": causes_of(notices),
+        "withheld": causes_of(settings.safety.blocking(notices)),
+        **_totals(estate, needs, hosts, moves, options),
+        "evidence": tried,
         "clusters": clusters,
-        "warnings": [notice.text for notice in warnings],
-        "settings": options.as_flags() | asked.as_flags(),
+        "warnings": [notice.text for notice in notices],
+        "notices": [notice._asdict() for notice in notices],
+        "settings": options.as_flags() | settings.safety.as_flags() | asked.as_flags(),
     }
     progress(1)
     summary = {"format_version": FORMAT_VERSION, "headline": plan_wording.headline(summary), **summary}
-    return Planned(hosts, placement, moves, findings.oversized_table(estate), json.loads(json.dumps(summary)))
+    oversized = findings.oversized_table(estate, needs)
+    return Planned(hosts, placement, moves, oversized, json.loads(json.dumps(summary))), notices
 
 
-def _write(planned: Planned, texts: dict[str, str], out: Path) -> None:
-    with files.together(out, _FILES) as draft:
-        for name in _TABLES:
-            files.write_csv(draft / f"{name}.csv", getattr(planned, name))
-        for name, text in texts.items():
-            files.write_text(draft / name, text)
-        page = plan_page.render(planned.summary, planned.hosts, planned.moves, planned.oversized, list(texts))
-        files.write_text(draft / "report.html", page)
-        files.write_json(draft / "plan.json", planned.summary)
+def _check_outputs(settings: PlanSettings, out: Path) -> None:
+    data = settings.data
+    given = (
+        data.data,
+        data.inventory,
+        data.headers_file,
+        settings.plan.hosts,
+        settings.what_if.host_types,
+        settings.advice.advice,
+    )
+    inputs = [path for path in given if path and not Path(path).is_dir()]
+    files.check_outputs([out / name for name in plan_files.FOR_READING], inputs)
 
 
 def run(
     settings: PlanSettings, out: Path | None, listener: Listener, table: pd.DataFrame | None = None
-) -> tuple[Planned, list[str]]:
-    """The result, and what to tell the user. A `table` stands in for `--data`."""
-    data, warnings = settings.data, list[Notice]()
+) -> tuple[Planned, list[str], str | None]:
+    """The result, what to tell the user, and why the scripts are withheld, if they are.
+
+    A `table` stands in for `--data`.
+    """
     if out:
-        given = (
-            data.data,
-            data.inventory,
-            data.headers_file,
-            settings.plan.hosts,
-            settings.what_if.host_types,
-            settings.advice.advice,
-        )
-        inputs = [path for path in given if path and not Path(path).is_dir()]
-        files.check_outputs([out / name for name in _FILES], inputs)
-    rows, estate = standing.read(settings.advice.advice, data), _estate(settings, table, warnings)
-    estate = estate._replace(advice=standing.votes_of(rows, estate.trace))
-    standing.check(estate.advice, ())
-    with spread_over(settings.spread.ray_address) as spread:
-        planned = _planned(settings, estate, warnings + doubts.of_estate(estate), listener, spread)
-    lines = plan_wording.lines(planned.summary)
-    if out:
-        _write(planned, scripts.scripts(planned.moves, estate.vms["unique_id"], settings.plan.format), out)
-        lines.append(f"Wrote the plan to {out}; open {out / 'report.html'}. No cluster was changed.")
-    for warning in planned.summary["warnings"]:
-        listener.warn(warning)
-    return planned, lines
+        _check_outputs(settings, out)
+    with (
+        files.claimed(out) if out else contextlib.nullcontext(),
+        spread_over(settings.spread.ray_address) as spread,
+    ):
+        estate, notices = _estate(settings, table)
+        planned, notices = _planned(settings, estate, notices, listener, spread)
+        lines, blocking = plan_wording.lines(planned.summary), settings.safety.blocking(notices)
+        if out:
+            vms = estate.vms.assign(planned_host=planned.placement.set_index("vm_id")["host"])
+            texts = (
+                {}
+                if blocking or estate.is_new
+                else scripts.scripts(planned.moves, vms, planned.hosts, settings.plan.format)
+            )
+            if earlier := plan_files.write(planned, texts, out):
+                lines.append(f"The last plan's rollback is kept in {earlier}.")
+            lines.append(f"Wrote the plan to {out}; open {out / 'report.html'}. No cluster was changed.")
+    for notice in notices:
+        listener.warn(notice.with_cause())
+    return planned, lines, withheld_text(blocking, "the scripts") if blocking else None

@@ -11,7 +11,7 @@ from protorail_jax.core.notices import SafetyOptions
 from protorail_jax.core.options import Options, option
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.deploy.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
-from protorail_jax.deploy.plan.options import PlanOptions, WhatIfOptions
+from protorail_jax.planning.options import PlanOptions, WhatIfOptions
 from protorail_jax.settings import (
     AdviceOptions,
     BacktestOptions,

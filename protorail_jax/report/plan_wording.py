@@ -1,12 +1,24 @@
 """A plan in the user's terms, for the terminal and the page. Each function reads a part of plan.json."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from protorail_jax.core.text import counted, percent
-from protorail_jax.planner.consolidation.cluster import listed
+from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
+from protorail_jax.core.text import counted, listed, percent
 
 Facts = Mapping[str, Any]
+_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_CAUTIOUS = "at least {} of the vCPUs"
+_COUNTS_AS = {  # the VMs that do not simply count by their history
+    "silent": ("Silent", _CAUTIOUS),
+    "short_history": ("Under a day of history", _CAUTIOUS),
+    "new": ("Yet to start", _CAUTIOUS),
+    "stopped": ("Off throughout", "no CPU and no memory"),
+    "template": ("Templates", "no CPU and no memory"),
+    "placeholder": ("Placeholders", "no CPU and no memory"),
+    "agent": ("Agents", "load that goes away with its host"),
+}
 LEAST_RISK = 1e-4  # three weeks of history cannot tell smaller ones apart
 
 
@@ -40,22 +52,66 @@ def today(plan: Facts) -> str:
     )
 
 
+def _load_after_loss(facts: Facts) -> str:
+    if not facts["fits"]:
+        outcome = "no host could take" if facts.get("proved") else "no host was found for"
+        return f"After the loss of {listed(facts['lost'])}, {outcome} {listed(facts['stranded'])}."
+    return (
+        f"Losing {listed(facts['lost'])} is worst: the others peak at {facts['peak']:.0%}, are overloaded in "
+        f"{percent(facts['overload'], 2)} of their hours, and hot in {risk(facts['risk'])}."
+    )
+
+
 def failover(facts: Facts, spare: int) -> str:
     if not facts["fits"]:
-        return f"After the loss of {listed(facts['lost'])}, no host could take {listed(facts['stranded'])}."
+        return _load_after_loss(facts)
     which = "any host" if spare == 1 else f"any {spare} hosts"
     if facts["losses_tried"] < facts["losses"]:
         which = f"any {spare} of the largest and fullest hosts ({facts['losses_tried']:,} sets tried)"
+    return f"After the loss of {which}, every VM can restart. {_load_after_loss(facts)}"
+
+
+def by_free_memory(facts: Facts) -> str:
     return (
-        f"After the loss of {which}, every VM can restart. Losing "
-        f"{listed(facts['lost'])} is worst: {risk(facts['risk'])} hot hours until the repair."
+        f"HA restarts each VM on the host with most free memory. {_load_after_loss(facts['by_free_memory'])}"
     )
+
+
+def _runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """The first and the last of each run of consecutive numbers."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return [(run[0][1], run[-1][1]) for run in runs]
+
+
+def safe_hours(hours: Sequence[int]) -> str:
+    """From hours of the week, where 0 is Monday 00:00 UTC."""
+    if len(hours) in (0, HOURS_PER_WEEK):
+        when = "at any hour of the week" if hours else "at no hour of the week; choose a quiet one"
+        return f"Every step keeps the hosts under the hot line {when}."
+    days_by_times: dict[str, list[int]] = {}
+    for day, own in itertools.groupby(hours, lambda hour: hour // HOURS_PER_DAY):
+        spans = _runs([hour % HOURS_PER_DAY for hour in own])
+        days_by_times.setdefault(", ".join(f"{a:02d}–{b + 1:02d}" for a, b in spans), []).append(day)
+    parts = [
+        f"{', '.join('–'.join(dict.fromkeys((_DAYS[a], _DAYS[b]))) for a, b in _runs(days))} {times}"
+        for times, days in days_by_times.items()
+    ]
+    return f"Every step keeps the hosts under the hot line in these hours (UTC): {'; '.join(parts)}."
+
+
+def without_history(plan: Facts) -> Iterator[tuple[str, str, list[str]]]:
+    """For each kind of VM that does not count by its history: a label, what it counts as, and the VMs."""
+    for kind, names in plan["vms_without_history"].items():
+        if names:
+            yield _COUNTS_AS[kind][0], _COUNTS_AS[kind][1].format(percent(plan["unknown_share"])), names
 
 
 def limit(cluster: Facts) -> str:
     if more := cluster["with_more_memory"]:
         hosts = counted(more["hosts"], "host")
         return f"Memory, not CPU. {hosts} would do, if each had at least {more['memory_gb']:,.0f} GiB."
+    if cluster["limit"] == "unknown":
+        return "What is not known of the VMs; see the warnings."
     if cluster["limit"] == "moves":
         return "--max_moves. More moves would do more."
     if cluster["limit"] == "cpu":
@@ -93,7 +149,13 @@ def findings(plan: Facts) -> Iterator[tuple[str, str]]:
     for cluster in plan["clusters"] if len(plan["clusters"]) == 1 else ():
         if cluster["failover"]:
             yield "Failover", failover(cluster["failover"], plan["settings"]["spare_hosts"])
+            if cluster["failover"]["fits"]:
+                yield "Under HA", by_free_memory(cluster["failover"])
+        if cluster["safe_hours"] is not None and plan["moves"]:
+            yield "When", safe_hours(cluster["safe_hours"])
         yield "The limit", limit(cluster)
+    if counts := [f"{label}: {len(names):,}." for label, _, names in without_history(plan)]:
+        yield "Special VMs", f"{' '.join(counts)} The end of report.html names them."
     yield "Evidence", evidence(plan["evidence"])
 
 

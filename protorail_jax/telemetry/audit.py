@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
+from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, last_live
 from protorail_jax.core.notices import Notice, causes_of
 from protorail_jax.core.text import counted, printable
 from protorail_jax.telemetry.hourly import Hourly
@@ -103,7 +103,7 @@ def audit(
     vm_hours, hours = int(history.sum()), live.shape[1]
     _check_plausible(hourly, reading, source, vm_hours)
     observed_so_far = np.cumsum(observed)
-    first, last = live.argmax(axis=1), hours - 1 - live[:, ::-1].argmax(axis=1)
+    first, last = live.argmax(axis=1), last_live(live)
     missing = observed_so_far[last] - observed_so_far[first] + 1 - history
     vcpus, memory = hourly.measures["vcpus"], hourly.measures.get("memory_gb")
     resized = (live & (vcpus != vcpus[np.arange(len(first)), first][:, None])).any(axis=1)

@@ -130,5 +130,7 @@ class Numbers:
         column.refuse(wrong[each], f"is not a number{mark}; {_REMEDY}")
         decimal, thousands = _MARKS[style]
         texts = pc.replace_substring(pc.replace_substring(texts, thousands, ""), decimal, ".")
-        unit = pc.index_in(pc.utf8_lower(unit), pa.array(list(units))).fill_null(-1).to_numpy() + 1
+        unit = (
+            pc.index_in(pc.utf8_lower(unit), pa.array(list(units), pa.string())).fill_null(-1).to_numpy() + 1
+        )
         return texts.cast(pa.float64()).to_numpy(zero_copy_only=False)[each], unit[each]

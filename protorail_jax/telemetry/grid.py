@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.core.fleet import HOURS_PER_WEEK, last_live
 from protorail_jax.core.text import counted
-from protorail_jax.telemetry import identity, slots
+from protorail_jax.telemetry import guests, identity, slots
 from protorail_jax.telemetry.conflicts import HOSTS, WITNESSES, Conflicts
-from protorail_jax.telemetry.hourly import Hourly
+from protorail_jax.telemetry.hourly import HOST_CODE, Hourly
 from protorail_jax.telemetry.samples import SECONDS_PER_HOUR, UNKNOWN, Reading, Samples, clock
 
 MAX_DAYS = 731
@@ -129,8 +129,22 @@ class Grid:
             labels[name] = texts[np.where(stamped == _NO_LABEL, -1, stamped & ((1 << _CODE_BITS) - 1))]
         hourly = Hourly(vm_ids, self._origin, measures, labels)
         hourly.trim()
+        self._note_hosts(hourly, {series[row]: vm.vm_id for vm in vms for row in vm.rows})
         hours = self._conflicts.hours
         return hourly, {vm.vm_id: int(hours.take(vm.rows).sum()) for vm in vms} if hours.any() else {}
+
+    def _note_hosts(self, hourly: Hourly, vm_of: dict[identity.Series, str]) -> None:
+        if "host" not in hourly.labels:
+            return
+        hourly.host_names = tuple(self._labels["host"][0].known.to_pylist())
+        hosts = dict(zip(hourly.vm_ids, hourly.labels["host"], strict=True))
+        # In the hour of a migration a VM is on two hosts. Its last hour is to show the later one.
+        codes = {name: code for code, name in enumerate(hourly.host_names)}
+        hourly.measures[HOST_CODE][np.arange(len(hosts)), last_live(hourly.live)] = [
+            codes.get(host, UNKNOWN) for host in hosts.values()
+        ]
+        last_hour = hourly.first_hour + hourly.measures[HOST_CODE].shape[1] - 1
+        hourly.guests = guests.by_vm_id(self._reading.guests, vm_of, hosts, last_hour)
 
     def _warn_of_interleaving(self, series: list[identity.Series]) -> None:
         rows = np.flatnonzero(self._conflicts.interleaved((self._measures["cpu_peak"] >= 0).sum(axis=1)))
@@ -164,6 +178,9 @@ class Grid:
         codes = names.codes(labels)
         if name == "host":
             self._conflicts.add_hosts(cells, codes, self._measures)
+            if HOST_CODE not in self._measures:
+                self._measures[HOST_CODE] = np.full(self._shape, UNKNOWN)
+            np.maximum.at(self._measures[HOST_CODE].reshape(-1), cells, codes.astype(np.float32))
         # With the time in the high bits, the maximum is the latest label.
         np.maximum.at(stamped, vms, seconds << _CODE_BITS | codes)
         self._labels[name] = names, stamped

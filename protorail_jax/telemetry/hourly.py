@@ -5,6 +5,9 @@ import dataclasses
 import numpy as np
 
 from protorail_jax.telemetry import slots
+from protorail_jax.telemetry.guests import Guest
+
+HOST_CODE = "host_code"  # among the measures: where each hour was measured, as an index into `host_names`
 
 
 @dataclasses.dataclass
@@ -17,6 +20,9 @@ class Hourly:
     labels: dict[str, np.ndarray]  # [V] of str; "" for none
     fine: np.ndarray | None = None  # [V, T, N] usage by slot, with gaps and in the unit it was read in
     listed_as: dict[str, str] = dataclasses.field(default_factory=dict)  # as in Trace
+    host_names: tuple[str, ...] = ()
+    guests: dict[str, Guest] = dataclasses.field(default_factory=dict)  # as in Trace
+    core_mhz: float | None = None  # likewise
 
     @property
     def live(self) -> np.ndarray:

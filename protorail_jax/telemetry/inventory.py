@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pandas as pd
 import pyarrow as pa
@@ -11,27 +11,12 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import cells, joining, sources, tables
 from protorail_jax.telemetry.facts import fact_table
 from protorail_jax.telemetry.formats import azure_public, rvtools
+from protorail_jax.telemetry.inventory_columns import HOST_NAMES, VM_NAMES, Names, in_our_units
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.rows import Block
 from protorail_jax.telemetry.sheets import Sheet, key
 from protorail_jax.telemetry.trace import Trace
 
-Names = Mapping[str, tuple[str, ...]]  # our name for a column -> the headers that it may have
-
-# With the names that PowerCLI's Get-VM and `openstack server list` use.
-_VM_NAMES: Names = {
-    "vm_id": ("vm_id", "vm", "vm_name", "name"),
-    "vcpus": ("vcpus", "vcpu", "num_cpu", "cpus", "cores"),
-    "memory_gb": ("memory_gb", "memory_gib"),
-    "memory_mb": ("memory_mb", "memory_mib"),
-    "service": ("service",),
-    "cluster": ("cluster",),
-    "host": ("host", "vm_host"),
-    "unique_id": ("unique_id", "id", "uuid"),
-    "vi_sdk_server": ("vi_sdk_server",),
-    "powerstate": ("powerstate",),
-}
-_HOST_NAMES: Names = {"host": ("host", "name"), "cores": ("cores",), "memory_gb": _VM_NAMES["memory_gb"]}
 _TRACE_NAMES: Names = {"name": ("name",), "data": ("data",)}
 _ADVICE_NAMES: Names = {
     "target": ("target",),
@@ -49,7 +34,45 @@ def read_inventory(
     Messages name `--flag` as the origin of the path. Given the `trace` that was loaded with this inventory,
     a VM has the id that it has there, even if it was renamed or shares its name.
     """
-    table = _vms(str(path), flag, _texts, extras=True).drop_columns(joining.NAME)
+    return _under_ids(_vms(str(path), flag, None, _texts, extras=True)[0], trace).drop(columns=joining.NAME)
+
+
+def read_estate(path: str, decimal: str | None, trace: Trace) -> pd.DataFrame:
+    """As `read_inventory`, with all that takes room on a host or is kept there.
+
+    That adds RVTools' templates and its reservations, and each VM's name as listed, in `joining.NAME`.
+    """
+    vms, templates = _vms(path, "inventory", decimal, _texts, extras=True)
+    table, templates = _under_ids(vms, trace), templates.to_pandas()
+    if len(templates):
+        templates[joining.NAME] = names = templates["vm_id"]
+        shared = names.isin([*table["vm_id"], *trace.vm_ids]) | names.duplicated(keep=False)
+        templates["vm_id"] = names.mask(
+            shared, names + " (template " + (templates.index + 1).astype(str) + ")"
+        )
+        table = pd.concat([table, templates], ignore_index=True)
+    for tab, reserved in rvtools.RESERVATIONS.items() if "powerstate" in table else ():
+        table = _with_reservations(table, path, tab, reserved)
+    return table.fillna("").astype(str)
+
+
+def _with_reservations(table: pd.DataFrame, path: str, tab: str, column: str) -> pd.DataFrame:
+    """From a further tab of RVTools, if the export has it."""
+    names, parts = {**rvtools.TAB_NAMES, column: ("Reservation",)}, list[pa.Table]()
+    for file in _files(path, "inventory", tab):
+        with sources.guarded(file.name):
+            sheet = _sheet(file, names, tab)
+            if tab.lower() in sheet.name.lower().rpartition("/")[2] and sheet.find("Reservation") is not None:
+                parts += map(_texts, _blocks(sheet, names, extras=False))
+    if not parts:
+        return table
+    found = pa.concat_tables(parts, promote_options="default").to_pandas().fillna("")
+    found = found.rename(columns={"vm_id": joining.NAME})
+    keys = [name for name in found if name != column and name in table]
+    return table.fillna("").merge(found[[*keys, column]].drop_duplicates(keys), "left", on=keys)
+
+
+def _under_ids(table: pa.Table, trace: Trace | None) -> pd.DataFrame:
     frame = table.to_pandas().fillna("").astype(str)
     if trace and trace.listed_as:
         taken = frame["vm_id"].isin(trace.listed_as.values()) & ~frame["vm_id"].isin(trace.listed_as)
@@ -58,14 +81,15 @@ def read_inventory(
     return frame
 
 
-def read_hosts(path: str | os.PathLike[str], flag: str = "hosts") -> pd.DataFrame:
+def read_hosts(path: str | os.PathLike[str], flag: str = "hosts", decimal: str | None = None) -> pd.DataFrame:
     """The rows that name a `host`, as text like an inventory's. Of RVTools' export, its tab vHost."""
     parts: list[pa.Table] = []
     for file in _files(str(path), flag, "vHost"):
         with sources.guarded(file.name):
-            sheet = _sheet(file, _HOST_NAMES, "vHost")
+            sheet = _sheet(file, HOST_NAMES, "vHost")
             theirs = rvtools.HOST_NAMES if rvtools.lists_hosts(sheet) else {}
-            parts += map(_texts, _blocks(sheet, {**_HOST_NAMES, **theirs}, extras=True))
+            for block in _blocks(sheet, {**HOST_NAMES, **theirs}, extras=True):
+                parts.append(_texts(in_our_units(rvtools.converted(block), decimal)))
     return _named_rows(parts, "host", str(path), flag).to_pandas().fillna("").astype(str)
 
 
@@ -93,7 +117,9 @@ def read_advice(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 def facts(path: str, options: DataOptions) -> pa.Table:
     """`vm_id` with its sizes as numbers, its labels and what identifies it; null where unknown."""
-    return _vms(path, "inventory", lambda block: fact_table(block, options.decimal), extras=False)
+    return _vms(path, "inventory", options.decimal, lambda block: fact_table(block, options.decimal), False)[
+        0
+    ]
 
 
 def _texts(block: Block) -> pa.Table:
@@ -121,8 +147,8 @@ def _blocks(sheet: Sheet, names: Names, extras: bool) -> Iterator[Block]:
         )
     for at, header in enumerate(sheet.header if extras else ()):
         if at not in found.values() and (name := re.sub(r"\W+", "_", header.casefold()).strip("_")):
-            found.setdefault(name, at)
-    return rvtools.converted(sheet.named_blocks(found))
+            found[f"{name}_{at + 1}" if name in found else name] = at
+    return sheet.named_blocks(found)
 
 
 def _named_rows(parts: list[pa.Table], column: str, path: str, flag: str) -> pa.Table:
@@ -133,18 +159,25 @@ def _named_rows(parts: list[pa.Table], column: str, path: str, flag: str) -> pa.
     return table
 
 
-def _vms(path: str, flag: str, convert: Callable[[Block], pa.Table], extras: bool) -> pa.Table:
-    parts: list[pa.Table] = []
+def _vms(
+    path: str, flag: str, decimal: str | None, convert: Callable[[Block], pa.Table], extras: bool
+) -> tuple[pa.Table, pa.Table]:
+    """The VMs, and apart from them RVTools' templates, which never run and may share a VM's name."""
+    parts, templates = list[pa.Table](), [pa.table({})]
     for file in _files(path, flag, "vInfo"):
         with sources.guarded(file.name):
             if azure_public.is_vm_table(file):
                 table = azure_public.vm_table(file)
                 table = table.append_column(joining.NAME, table["vm_id"])
-                return (
-                    table.cast(pa.schema(dict.fromkeys(table.column_names, pa.string()))) if extras else table
-                )
-            sheet = _sheet(file, _VM_NAMES, "vInfo")
+                as_text = pa.schema(dict.fromkeys(table.column_names, pa.string()))
+                return table.cast(as_text) if extras else table, templates[0]
+            sheet = _sheet(file, VM_NAMES, "vInfo")
             theirs = rvtools.VM_NAMES if rvtools.lists_vms(sheet) else {}
-            parts += map(convert, _blocks(sheet, {**_VM_NAMES, **theirs}, extras))
+            for block in _blocks(sheet, {**VM_NAMES, **theirs}, extras):
+                is_template = rvtools.is_template(block)
+                part = convert(in_our_units(rvtools.converted(block), decimal))
+                parts.append(part.filter(~is_template))
+                templates.append(part.filter(is_template))
     table = _named_rows(parts, "vm_id", path, flag)
-    return joining.with_ids(table.group_by(table.column_names, use_threads=False).aggregate([]), path)
+    table = joining.with_ids(table.group_by(table.column_names, use_threads=False).aggregate([]), path)
+    return table, pa.concat_tables(templates, promote_options="default")

@@ -4,8 +4,8 @@ import collections
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from protorail_jax.core import names as spelling
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import identity
 from protorail_jax.telemetry.hourly import Hourly
@@ -59,9 +59,25 @@ def _listed_twice(path: str, name: str) -> InputError:
 
 def joined(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading: Reading) -> pa.Table:
     """The rows of these VMs, under the VMs' ids. Notes in `hourly` where the inventory's differ."""
-    all_listed = pc.is_in(pa.array(hourly.vm_ids), table["vm_id"].combine_chunks()).false_count == 0
-    if "unique_id" not in table.column_names and (all_listed or not set(_SCOPES) & set(table.column_names)):
-        return table
+    listed, measured = table["vm_id"].to_pylist(), set(hourly.vm_ids)
+    owners = {index: vm_id for index, vm_id in enumerate(listed) if vm_id in measured}
+    scoped = len(owners) < len(measured) and set(_SCOPES) & set(table.column_names)
+    if scoped or "unique_id" in table.column_names:
+        owners = _owners(table, hourly, vms, reading)
+    # What is left on both sides may differ only in letter case, or by a domain.
+    left = {vm_id: index for index, vm_id in enumerate(listed) if index not in owners}
+    meant = spelling.matched(measured - set(owners.values()), left)
+    claims = collections.Counter(meant.values())
+    owners |= {left[name]: vm_id for vm_id, name in meant.items() if claims[name] == 1}
+    hourly.listed_as = {listed[index]: vm_id for index, vm_id in owners.items() if listed[index] != vm_id}
+    table = table.take(pa.array(owners, pa.int64()))
+    return table.set_column(
+        table.column_names.index("vm_id"), "vm_id", pa.array(owners.values(), pa.string())
+    )
+
+
+def _owners(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading: Reading) -> dict[int, str]:
+    """The VM of each row that has one."""
     names = {vm_id: reading.short_names.get(vm.series.name, vm.series)[0] for vm_id, vm in vms.items()}
     rows, rows_by_key = _identifying(table), collections.defaultdict(set)
     for index, row in enumerate(rows):
@@ -95,11 +111,4 @@ def joined(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading
         if len(best) > 1:
             raise _listed_twice(str(reading.options.inventory), name)
         claims += [(scores[index], vm_id, index) for index in best]
-    owners = {index: vm_id for _, vm_id, index in sorted(claims)}  # the strongest claim comes last
-    hourly.listed_as = {
-        rows[index]["vm_id"]: vm_id for index, vm_id in owners.items() if rows[index]["vm_id"] != vm_id
-    }
-    table = table.take(pa.array(owners, pa.int64()))
-    return table.set_column(
-        table.column_names.index("vm_id"), "vm_id", pa.array(owners.values(), pa.string())
-    )
+    return {index: vm_id for _, vm_id, index in sorted(claims)}  # the strongest claim comes last

@@ -16,6 +16,7 @@ from protorail_jax.telemetry.formats import (
     query_range,
     vsphere,
 )
+from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.rows import Rows
 from protorail_jax.telemetry.samples import LABELS, MEASURES, Reading, Samples
@@ -152,5 +153,7 @@ def _long(sheet: Sheet, found: dict[str, int], mapped_usage: bool, reading: Read
     reading.synthetic |= origin == tidy.SYNTHETIC
     for text, cause in json.loads(sheet.metadata.get(tidy.NOTICES_KEY, b"[]")):
         reading.warn(text, cause)
+    reading.guests += map(Guest._make, json.loads(sheet.metadata.get(tidy.GUESTS_KEY, b"[]")))
+    reading.core_mhz = json.loads(sheet.metadata.get(tidy.CORE_MHZ_KEY, b"null")) or reading.core_mhz
     rows = Rows(reading, "share" if origin else None if mapped_usage else "tidy")
     return map(rows.samples, sheet.named_blocks(found))

@@ -147,6 +147,7 @@ def _fold(
     if listed is not None:
         reading.inventories.insert(0, joining.joined(listed, hourly, grid.vms, reading))
     sizes.complete(hourly, reading, source)
+    hourly.core_mhz = reading.core_mhz
     step_seconds = grid.step_seconds()
     minutes = round((step_seconds or SECONDS_PER_HOUR) / 60)
     own_step = max(step for step in STEPS if step <= max(minutes, STEPS[0]))

@@ -123,6 +123,7 @@ class Rows:
     def _cores(self, column: Column, unit: str) -> np.ndarray:
         if (speed := self._reading.options.core_mhz) is None:
             raise InputError(f"{column.place(0)}, column {column.header!r}: {NEEDS_SPEED}")
+        self._reading.core_mhz = speed
         values, stated = self.numbers.read(column, _MEGAHERTZ)
         return values * np.array([_MEGAHERTZ[unit], *_MEGAHERTZ.values()])[stated] / speed
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from protorail_jax.core.notices import Cause, Notice
+from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.options import STEPS, DataOptions
 
 MEASURES = ("cpu_peak", "vcpus", "memory_gb", "mem_peak", "net_kbps", "replicas", "mean_minutes")
@@ -68,6 +69,8 @@ class Reading:
     leaves_out_unsized: bool = False  # VMs without a size are no error, since the user cannot edit the source
     containers: bool = False  # which need have no size
     in_cores: bool | None = None  # cpu_peak holds cores until the sizes are known
+    core_mhz: float | None = None  # by which usage in MHz became cores
+    guests: list[Guest] = dataclasses.field(default_factory=list)
     any_peak_is_plausible: bool = False
     synthetic: bool = False
     rate_minutes: int = 0  # over which the source averaged a counter

@@ -12,10 +12,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from protorail_jax.core.files import replacing
-from protorail_jax.core.fleet import Fleet, hour_of_week
+from protorail_jax.core.fleet import Fleet, hour_of_week, last_live
 from protorail_jax.core.notices import Notice
 from protorail_jax.telemetry import slots
-from protorail_jax.telemetry.hourly import Hourly
+from protorail_jax.telemetry.hourly import HOST_CODE, Hourly
 from protorail_jax.telemetry.samples import LABELS, MEASURES, SECONDS_PER_HOUR, UNKNOWN
 from protorail_jax.telemetry.trace import Trace
 
@@ -23,6 +23,8 @@ from protorail_jax.telemetry.trace import Trace
 ORIGIN_KEY, MEASURED, SYNTHETIC = b"protorail.origin", b"measured", b"synthetic"
 # There too, as JSON: what was wrong with the source, where the table itself no longer shows it.
 NOTICES_KEY, _LASTING_CAUSES = b"protorail.notices", ("missing_vms", "unknown_size", "conflicting_inputs")
+GUESTS_KEY = b"protorail.guests"  # and what the exporter said of its guests
+CORE_MHZ_KEY = b"protorail.core_mhz"  # and the speed by which MHz became shares
 UNNAMED_CLUSTER = "(none)"
 _FLEET_FIELDS = dict(zip(MEASURES, ("cpu", "vcpus", "memory_gb", "mem", "net_kbps"), strict=False))
 
@@ -69,6 +71,10 @@ def to_trace(hourly: Hourly, source: str, synthetic: bool) -> Trace:
         hosts,
         replicas,
         hourly.listed_as,
+        measured_on=hourly.measures[HOST_CODE].astype(np.int32) if HOST_CODE in hourly.measures else None,
+        host_names=hourly.host_names,
+        guests=hourly.guests,
+        core_mhz=hourly.core_mhz,
     )
 
 
@@ -118,6 +124,12 @@ def tidy_batches(hourly: Hourly) -> Iterator[pa.RecordBatch]:
         for name in filter(hourly.labels.__contains__, LABELS):
             labels = hourly.labels[name][part]
             columns[name] = pa.array(labels, pa.string(), mask=labels == "").take(vms)
+        if HOST_CODE in hourly.measures:  # the last hour keeps the label, which an inventory may have set
+            codes = hourly.measures[HOST_CODE][part].astype(np.int32)
+            codes[np.arange(len(live)), last_live(live)] = -1
+            codes = codes[live].repeat(per_hour)
+            measured_on = pa.array(hourly.host_names, pa.string()).take(pa.array(codes, mask=codes < 0))
+            columns["host"] = pc.coalesce(measured_on, columns["host"])
         yield pa.record_batch(columns)
 
 
@@ -129,9 +141,18 @@ def write_tidy_parquet(path: Path, hourly: Hourly, synthetic: bool, notices: Ite
     batches = tidy_batches(hourly)
     first = next(batches)
     lasting = json.dumps([notice for notice in notices if notice.cause in _LASTING_CAUSES])
-    schema = first.schema.with_metadata(
-        {ORIGIN_KEY: SYNTHETIC if synthetic else MEASURED, NOTICES_KEY: lasting}
-    )
+    clusters = dict(zip(hourly.vm_ids, hourly.labels.get("cluster", ()), strict=False))
+    guests = [
+        guest._replace(cluster=clusters.get(guest.name, guest.cluster), place="")
+        for guest in hourly.guests.values()
+    ]
+    metadata = {
+        ORIGIN_KEY: SYNTHETIC if synthetic else MEASURED,
+        NOTICES_KEY: lasting,
+        GUESTS_KEY: json.dumps(guests),
+        CORE_MHZ_KEY: json.dumps(hourly.core_mhz),
+    }
+    schema = first.schema.with_metadata(metadata)
     with replacing(path) as partial, pq.ParquetWriter(partial, schema, compression="zstd") as writer:
         writer.write_batch(first)
         for batch in batches:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.telemetry import slots
+from protorail_jax.telemetry.guests import Guest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Trace:
         default_factory=dict
     )  # the inventory's id -> ours, if not equal
     container_of: dict[str, str] = dataclasses.field(default_factory=dict)  # by id, after `by_replica`
+    # [V, T] the host on which each hour was measured, as an index into `host_names`; -1 where unknown
+    measured_on: np.ndarray | None = None
+    host_names: tuple[str, ...] = ()
+    guests: dict[str, Guest] = dataclasses.field(default_factory=dict)  # by id, also those that never ran
+    core_mhz: float | None = None  # the speed that the shares are of, if the usage was given in MHz
 
     @property
     def label(self) -> str:
@@ -68,7 +74,13 @@ class Trace:
         hosts = tuple("" if copy else self.hosts[vm] for _, vm, copy in named) if self.hosts else ()
         container_of = {name: self.vm_ids[vm] for name, vm, _ in named}
         return dataclasses.replace(
-            self, fleet=fleet, vm_ids=vm_ids, hosts=hosts, replicas=None, container_of=container_of
+            self,
+            fleet=fleet,
+            vm_ids=vm_ids,
+            hosts=hosts,
+            replicas=None,
+            container_of=container_of,
+            measured_on=None,
         )
 
     def digest(self) -> str:

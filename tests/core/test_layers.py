@@ -17,7 +17,7 @@ LAYERS = [
     "learning planner",
     "kitl baselines",
     "evaluation",
-    "deploy report",
+    "deploy planning report",
     "jobs",
     "experiment",
     "airline",

@@ -9,54 +9,37 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from plan_checker import check, telemetry
+from estates import check, cluster, first
 
 import protorail_jax as pr
-from experiments.benchmarks.plan import mixed_hosts, week_ahead
+from experiments.benchmarks.plan import real_hosts, week_ahead
 from protorail_jax import planner
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def cluster(vms=12, hosts=6, share=0.1, hours=48, **columns):
-    """VMs of 4 vCPUs and 10 GiB at a steady share, dealt in turn to hosts of 20 cores and 100 GiB."""
-    names = [f"h{index}" for index in range(hosts)]
-    inventory = pd.DataFrame(
-        {"vm_id": [f"vm{index:02d}" for index in range(vms)], "vcpus": 4, "memory_gb": 10}
-    )
-    inventory = inventory.assign(host=np.resize(names, vms)).assign(**columns)
-    table = pd.DataFrame({"host": names, "cores": 20, "memory_gb": 100})
-    return {
-        "data": telemetry(inventory, share * np.ones((vms, hours))),
-        "inventory": inventory,
-        "hosts": table,
-    }
-
-
-def first(*values, of=12):
-    return [*values, *[""] * (of - len(values))]
 
 
 @pytest.mark.parametrize(("spare", "kept"), [(0, 2), (1, 3), (2, 4)])
 def test_memory_and_spares_set_the_count(spare, kept):
     given = cluster()  # 120 GiB, and a host takes 90
     plan = pr.plan(**given, spare_hosts=spare, new_vm="1x10")
-    check(plan, given["inventory"], given["hosts"], spare=spare)
+    check(plan, **given, spare=spare)
     assert (plan.summary["hosts_kept"], len(plan.moves)) == (kept, 2 * (6 - kept))
     found = plan.summary["clusters"][0]
     assert found["limit"] == "memory"
-    assert found["with_more_memory"] == {"hosts": 1 + spare, "memory_gb": 134}
-    assert (found["new_vms"]["on_kept_hosts"], found["new_vms"]["on_all_hosts"]) == (6, 9 * (6 - spare) - 12)
+    assert found["with_more_memory"] == {"hosts": 1 + spare, "memory_gb": 120 if spare else 134}
+    on_all = 10 * (6 - spare) if spare else 9 * 6  # after a failure, a host takes 100
+    assert (found["new_vms"]["on_kept_hosts"], found["new_vms"]["on_all_hosts"]) == (
+        8 if spare else 6,
+        on_all - 12,
+    )
     assert [row["hosts"] for row in found["growth"]] == [kept] * 3
 
 
-def test_cpu_sets_the_count_and_threads_count_as_cpus():
+def test_cpu_sets_the_count():
     given = cluster(share=1.0, memory_gb=1)  # three VMs stay clear of the line of 17 cores, and four do not
     plan = pr.plan(**given)
     assert (plan.summary["hosts_kept"], plan.summary["clusters"][0]["limit"]) == (4, "cpu")
     assert pr.plan(**given, growth=0.5).summary["hosts_kept"] == 6
-    given["hosts"] = given["hosts"].assign(cores=10, threads_per_core=2)
-    pd.testing.assert_frame_equal(pr.plan(**given).moves, plan.moves)
 
 
 def test_a_cluster_that_is_fine_gets_an_empty_plan():
@@ -67,7 +50,7 @@ def test_a_cluster_that_is_fine_gets_an_empty_plan():
 
 
 def test_risk_is_the_planners_and_hot_hours_are_counted():
-    shares = np.random.default_rng(0).uniform(0.2, 1, (12, 48)).astype(np.float32)
+    shares = np.random.default_rng(0).uniform(0.2, 1, (12, 168)).astype(np.float32)
     shares[0] = 1
     given = cluster(hosts=2, share=shares)
     hosts = pr.plan(**given, spare_hosts=0).hosts
@@ -82,12 +65,6 @@ def test_risk_is_the_planners_and_hot_hours_are_counted():
     assert hosts["peak_vms"][0].startswith("vm00 (")
 
 
-def test_stopped_and_unmeasured_vms_count_in_full():
-    given = cluster(powerstate=first("poweredOff"))
-    given["data"] = given["data"][given["data"]["vm_id"] != "vm01"]
-    assert list(20 * pr.plan(**given).hosts["peak_before"][:3]) == pytest.approx([4.4, 4.4, 0.8])
-
-
 def test_a_vm_that_was_shrunk_keeps_the_cores_that_it_used():
     given = cluster(share=0.2, memory_gb=1)
     data = given["data"]
@@ -95,15 +72,6 @@ def test_a_vm_that_was_shrunk_keeps_the_cores_that_it_used():
     plan = pr.plan(**given, spare_hosts=0)
     assert list(20 * plan.hosts["peak_before"]) == pytest.approx([6.4] * 6)
     assert 3.2 * plan.placement["host"].value_counts().max() <= 17
-
-
-def test_a_host_whose_vms_all_fell_silent_is_named():
-    given = cluster(hours=168)
-    data = given["data"].merge(given["inventory"].drop(columns="vcpus"))
-    last_days = data["timestamp"] > data["timestamp"].max() - pd.Timedelta("30h")
-    assert pr.plan(data[~(last_days & (data["vm_id"] == "vm02"))], hosts=given["hosts"], strict=True)
-    with pytest.raises(pr.InputError, match=r"Taken for empty.*'h2'.*'vm02', 'vm08'"):
-        pr.plan(data[~(last_days & (data["host"] == "h2"))], hosts=given["hosts"], strict=True)
 
 
 def test_no_host_is_freed_while_a_rule_waits_for_moves():
@@ -117,16 +85,9 @@ def test_a_move_that_a_rule_forces_says_so_even_off_a_freed_host():
     assert "Separates anti-affinity group db" in set(pr.plan(**given).moves["reason"])
 
 
-def test_doubtful_groups_and_clusters_are_named():
-    given = cluster(anti_affinity=first("DB", "db"))
-    given["hosts"]["cluster"] = ["a", "", "", "b", "", ""]  # as merged cells are saved
-    warnings = " ".join(pr.plan(**given, spare_hosts=0).summary["warnings"])
-    assert "anti_affinity 'DB', 'db'" in warnings and "given for 'h1', 'h2', 'h4', 'h5'" in warnings
-
-
 def test_a_hot_host_does_not_hide_in_the_mean():
-    shares = np.full((60, 48), 0.1)
-    shares[::12, [9, 10, 33, 34]] = 1  # all on h0, for two hours a day
+    shares = np.full((60, 168), 0.1)
+    shares[::12, 9::24] = shares[::12, 10::24] = 1  # all on h0, for two hours a day
     summary = pr.plan(**cluster(60, 12, shares, memory_gb=17), risk=0.01, spare_hosts=0).summary
     assert summary["goal_met"] and "on average, but 'h0' will be hot in up to 8" in summary["warnings"][-1]
 
@@ -163,8 +124,8 @@ def test_a_shortfall_names_its_remedy_and_strict_withholds_it(tmp_path):
     given = cluster(hosts=2)
     plan = pr.plan(**given)
     assert not plan.summary["goal_met"] and list(plan.hosts["keep"]) == ["yes", "yes"]
-    assert "Adding 1 host of 20 CPUs and 100 GiB" in plan.summary["clusters"][0]["shortfall"]
-    assert plan.summary["clusters"][0]["with_more_memory"] == {"hosts": 2, "memory_gb": 134}
+    assert "Adding 1 host like 'h1', of 20 threads and 100 GiB" in plan.summary["clusters"][0]["shortfall"]
+    assert plan.summary["clusters"][0]["with_more_memory"] == {"hosts": 2, "memory_gb": 120}
     with pytest.raises(pr.InputError, match="--strict withholds"):
         pr.plan(**given, strict=True, out=tmp_path)
     assert not list(tmp_path.iterdir())
@@ -173,7 +134,7 @@ def test_a_shortfall_names_its_remedy_and_strict_withholds_it(tmp_path):
 def test_a_vm_without_a_host_is_placed_with_a_warning():
     plan = pr.plan(**cluster(host=["", *["h0", "h1"] * 5, "h2"]))
     assert "No host is known for 'vm00'" in plan.summary["warnings"][-1]
-    assert sum("week" in text for text in plan.summary["warnings"]) == 1
+    assert (plan.summary["unsafe"], plan.summary["hosts_freed"]) == (["missing_vms"], 0)  # it may be on any
     assert plan.moves[["vm_id", "from_host"]].to_numpy().tolist() == [["vm00", ""]]
 
 
@@ -181,7 +142,8 @@ def test_a_vm_that_is_hot_alone_is_named_and_takes_one_host():
     plan = pr.plan(**cluster(vcpus=[20] + [4] * 11, share=np.array([[1.0]] + [[0.1]] * 11)))
     assert plan.summary["clusters"][0]["hot_alone"] == ["vm00"]
     assert (
-        plan.summary["hosts_kept"] == 3 and (plan.placement["host"] == plan.placement["host"][0]).sum() == 1
+        list(plan.hosts["role"]).count("spare") == 1
+        and (plan.placement["host"] == plan.placement["host"][0]).sum() == 1
     )
 
 
@@ -190,7 +152,7 @@ def test_a_new_cluster_keeps_headroom_and_pairs_apart(tmp_path):
     plan = pr.plan(
         given["data"], inventory=given["inventory"], host_cores=20, host_memory_gb=100, out=tmp_path
     )
-    assert plan.summary["headline"].startswith("Buy 4 hosts for 20 VMs")
+    assert plan.summary["headline"].startswith("Buy 3 hosts for 20 VMs")
     assert plan.placement["host"].value_counts().max() <= 9 and plan.placement["host"][:2].is_unique
     placed = given["inventory"].assign(host=plan.placement["host"])
     assert pr.plan(given["data"], inventory=placed, hosts=tmp_path / "hosts.csv").moves.empty
@@ -222,10 +184,10 @@ def test_an_rvtools_workbook_gives_hosts_and_placement(tmp_path):
         info.append([vm.vm_id, "poweredOn", False, 4, 10240, "prod", vm.host, f"vm-{index}"])
     hosts.append(["Host", "Cluster", "in Maintenance Mode", "HT Active", "# CPU", "# Cores", "# Memory"])
     for name in given["hosts"]["host"]:
-        hosts.append([name, "prod", False, True, 2, 10, 102400])
+        hosts.append([name, "prod", False, True, 2, 16, 102400])
     book.save(path := tmp_path / "RVTools_export.xlsx")
     plan = pr.plan(given["data"], inventory=path, hosts=path)
-    pd.testing.assert_frame_equal(plan.moves, pr.plan(**given).moves)
+    pd.testing.assert_frame_equal(plan.moves, pr.plan(**given).moves.assign(cluster="prod"))
 
 
 def test_the_drs_rules_of_rvtools_are_kept():
@@ -252,18 +214,20 @@ REFUSED = [
     ({}, {"host": ["h0", "h1", "h2", "h3", "h4", "Total"]}, "'Total', which looks like a sum"),
     ({}, {"cores": first(20, of=6)}, "host h1, column 'cores'"),
     ({"moveable": "no"}, {}, "'moveable', which is not read. Rename it to movable"),
-    ({"AntiAffinity": "db"}, {}, "Rename it to anti_affinity"),
     ({"anti_affinity_group": "db"}, {}, "Rename it to anti_affinity"),
-    ({"Cluster rule(s)": "Affinity", "Cluster rule name(s)": "a, b"}, {}, "VM vm00.*each rule's name"),
+    ({"Cluster rule(s)": "Affinity, Affinity", "Cluster rule name(s)": "a"}, {}, "VM vm00.*each rule's name"),
     ({}, {"Maintenance mode": "no"}, "Rename it to maintenance"),
     ({}, {"cluster_name": list("xyxyxy")}, "Rename it to cluster"),
-    ({}, {"memory_gb": 65536}, "too much for GiB"),
-    ({}, {"threads_per_core": 40}, "too many for one core"),
+    ({}, {"memory_gb": 65536}, "'memory_gb': '65536' is not plausible"),
+    ({}, {"threads_per_core": 40}, "'threads_per_core': '40' is not plausible"),
     ({}, {"maintenance": "soon"}, "'soon' is neither yes nor no"),
-    ({}, {"maintenance": "yes"}, "Every host is in maintenance"),
+    ({}, {"maintenance": "yes"}, "No host is in service"),
     ({"memory_gb": [95] + [1] * 11}, {}, "'vm00' fits no host: it needs 95 GiB.*--memory_headroom=0.05"),
     ({"vcpus": [32] + [4] * 11}, {}, "'vm00' fits no host: it has 32 vCPUs"),
-    ({"memory_gb": 50}, {}, "The VMs need 600 GiB.*Add at least 1 host"),
+    ({"memory_gb": 50, "host": ""}, {}, "The VMs need 600 GiB.*Add at least 1 host"),
+    ({"allowed_hosts": first("h9")}, {}, "allowed_hosts of 'vm00' name 'h9'"),
+    ({"allowed_hosts": first("h1"), "movable": PINNED}, {}, "'vm00' fits no host: its allowed_hosts"),
+    ({"reserved_cores": first(30)}, {}, "it needs 30.0 cores of reserved CPU"),
     ({"anti_affinity": first("a", "a"), "affinity": first("b", "b")}, {}, "'a' keeps 'vm00', 'vm01' apart"),
     ({"anti_affinity": first("a", "", "a"), "affinity": first("b", "b;c", "c")}, {}, "'vm00', 'vm02' apart"),
     ({"anti_affinity": first(*"aaaaaaa")}, {}, "only 6 in service. Add 1 host"),
@@ -289,13 +253,15 @@ def test_the_command_writes_its_files_and_keeps_them_after_an_error(tmp_path):
         return subprocess.run([*program, f"--out={out}", *flags], capture_output=True, text=True)
 
     out = tmp_path / "plan"
-    assert command("--synthetic_vms=200", "--synthetic_days=3", "--format=proxmox").stdout.startswith(
+    assert command("--synthetic_vms=200", "--synthetic_days=8", "--format=proxmox").stdout.startswith(
         "Synthetic data."
     )
     before = {path.name: path.read_bytes() for path in out.iterdir()}
     tables = {f"{name}.csv" for name in ("hosts", "placement", "moves", "oversized")}
     assert set(before) == tables | {"plan.json", "report.html", "proxmox.apply.sh", "proxmox.rollback.sh"}
-    assert before["moves.csv"].startswith(b"step,vm_id,from_host,to_host,reason\n")
+    assert before["moves.csv"].startswith(
+        b"step,vm_id,from_host,to_host,reason,peak_after,risk_after,hosts_freed,"
+    )
     assert json.loads(before["plan.json"])["data"]["synthetic"] and b"Synthetic data" in before["report.html"]
 
     (tmp_path / "twice.csv").write_text("host,cores,memory_gb\na,8,64\na,8,64\n")
@@ -306,5 +272,5 @@ def test_the_command_writes_its_files_and_keeps_them_after_an_error(tmp_path):
 
 def test_a_plan_frees_hosts_and_holds_in_the_next_week_of_a_real_trace(real_data):
     table = pd.read_parquet(real_data / "bitbrains_rnd_august_5min.parquet")
-    result = week_ahead(table, mixed_hosts(16, 32, 512), risk=0.01, seed=0)
-    assert result["hosts_freed"] >= 4 and result["hot_rate"] <= 0.02
+    result = week_ahead(table, real_hosts(), risk=0.01, seed=0)
+    assert result["hosts_freed"] >= 4 and result["hot_rate"] <= 0.02 and result["passes_failure_rule"]

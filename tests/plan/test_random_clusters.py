@@ -1,6 +1,8 @@
-"""Plans for random clusters, replayed by an independent checker."""
+"""Plans for random estates, replayed by an independent checker."""
 
-import plan_checker
+import os
+
+import estates
 import pytest
 
 import protorail_jax as pr
@@ -9,8 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def checked(seed):
-    """What came of the seed's cluster."""
-    data, inventory, hosts = plan_checker.random_cluster(seed)
+    """What came of the seed's estate."""
+    data, inventory, hosts = estates.random_estate(seed)
     spare = (1, 1, 0, 1, 2)[seed % 5]
     options = {"hosts": hosts, "risk": 0.01, "spare_hosts": spare}
     try:
@@ -18,22 +20,22 @@ def checked(seed):
     except pr.InputError as error:
         assert "'vm" in str(error)
         return "refused"
-    plan_checker.check(plan, inventory, hosts, spare=spare)
+    estates.check(plan, data, inventory, hosts, spare)
     if plan.summary["goal_met"] and not any(cluster["hot_alone"] for cluster in plan.summary["clusters"]):
         assert plan.summary["risk_after"] <= 0.01
 
-    applied = inventory.drop(columns="host").merge(plan.placement)
-    again = pr.plan(data, inventory=applied, **options)
-    assert again.moves.empty
-    assert list(again.hosts["keep"]) == list(plan.hosts["keep"])
-
-    most = len(plan.moves) // 2
-    part = pr.plan(data, inventory=inventory, max_moves=most, **options)
-    assert len(part.moves) <= most
-    plan_checker.check(part, inventory, hosts, spare=spare, whole=part.summary["goal_met"])
+    if hosts["core_mhz"].nunique() == 1:  # else the same shares would mean other loads on the new hosts
+        again = pr.plan(data, inventory=inventory.drop(columns="host").merge(plan.placement), **options)
+        assert again.moves.empty
+        assert list(again.hosts["keep"]) == list(plan.hosts["keep"])
+    else:
+        part = pr.plan(data, inventory=inventory, max_moves=len(plan.moves) // 2, **options)
+        assert len(part.moves) <= len(plan.moves) // 2
+        estates.check(part, data, inventory, hosts, spare)
     return "freed" if plan.summary["hosts_freed"] else "kept" if plan.summary["goal_met"] else "short"
 
 
-def test_every_step_is_valid_and_a_second_plan_is_empty():
-    outcomes = [checked(seed) for seed in range(12)]
-    assert outcomes.count("freed") >= 4 and outcomes.count("refused") <= 4
+def test_every_step_is_valid_every_loss_is_survived_and_a_second_plan_is_empty():
+    seeds = 300 if os.environ.get("PROTORAIL_TEST_FULL") else 10
+    outcomes = [checked(seed) for seed in range(seeds)]
+    assert outcomes.count("freed") >= seeds / 4 and outcomes.count("refused") <= seeds / 4

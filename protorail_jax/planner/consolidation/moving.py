@@ -1,4 +1,4 @@
-"""Ways to change a layout. Each single move keeps memory, groups and sizes."""
+"""Ways to change a layout. Each single move keeps the hard limits, groups and sizes."""
 
 import numpy as np
 
@@ -25,29 +25,36 @@ def send(layout: Layout, unit: int, open: np.ndarray, reason: str) -> bool:
     return bool(fits.any())
 
 
-def shed(layout: Layout, host: int, memory: int, open: np.ndarray, reason: str) -> bool:
-    """Takes so much memory off a host in few moves: the smallest unit that is enough, else the largest."""
-    sizes, goal = layout.cluster.memory, layout.free[host] + memory
-    while (lacking := goal - layout.free[host]) > 0:
-        units = layout.movable_on(host)
-        units = units[np.lexsort((abs(sizes[units] - lacking), sizes[units] < lacking))]
+def shed(layout: Layout, host: int, amounts: np.ndarray, open: np.ndarray, reason: str) -> bool:
+    """Takes [R] `amounts` off a host in few moves: the smallest unit that is enough, else the largest."""
+    cluster, goal = layout.cluster, layout.free[host] + amounts
+    while (lacking := goal - layout.free[host]).max() > 0:
+        worst, units = cluster.bulk(lacking).argmax(), layout.movable_on(host)
+        sizes = cluster.need[:, worst]
+        units = units[np.lexsort((abs(sizes[units] - lacking[worst]), sizes[units] < lacking[worst]))]
         if not any(send(layout, unit, open, reason) for unit in units if sizes[unit]):
             return False
     return True
 
 
-def make_room(layout: Layout, unit: int, among: np.ndarray, open: np.ndarray, reason: str) -> int | None:
-    """Moves others to `open` hosts until the unit would fit one of `among`, and returns that one."""
+def make_room(
+    layout: Layout, unit: int, among: np.ndarray, open: np.ndarray, reason: str, slack: np.ndarray | int = 0
+) -> int | None:
+    """Moves others to `open` hosts until the unit would fit one of `among`, and returns that one.
+
+    The unit may pass the hosts' limits by the [H, R] `slack`.
+    """
     cluster, before = layout.cluster, len(layout.moves)
     lacking, has_rival = layout.obstacles(unit)
-    among = among & (cluster.memory_limit >= cluster.memory[unit])
+    among = among & (cluster.limit + slack >= cluster.need[unit]).all(axis=1)
     hosts = np.flatnonzero(among & (np.arange(len(among)) != layout.where[unit]))
-    for host in hosts[np.lexsort((lacking[hosts], has_rival[hosts]))][:ROOM_TRIES]:
+    own_groups = np.setdiff1d(cluster.groups[unit], [len(cluster.apart_groups)])
+    for host in hosts[np.lexsort((cluster.bulk(lacking[hosts]).max(axis=1), has_rival[hosts]))][:ROOM_TRIES]:
         here = layout.movable_on(host)
-        for rival in here[cluster.apart[here] @ cluster.apart[unit] > 0]:
+        for rival in here[np.isin(cluster.groups[here], own_groups).any(axis=1)]:
             send(layout, rival, open, reason)
-        short, blocked = (each[host] for each in layout.obstacles(unit))
-        if not blocked and shed(layout, host, short, open, reason):
+        short, blocked = layout.obstacles(unit)
+        if not blocked[host] and shed(layout, host, (short - slack)[host], open, reason):
             return int(host)
         layout.undo(before)
     return None
@@ -63,8 +70,8 @@ def rehouse(layout: Layout, unit: int, open: np.ndarray, reason: str) -> bool:
     return host is not None
 
 
-def drain(layout: Layout, host: int, open: np.ndarray) -> bool:
-    units, reason = layout.units_on(host), f"Frees {layout.cluster.hosts.name[host]}"
+def drain(layout: Layout, host: int, open: np.ndarray, reason: str) -> bool:
+    units = layout.units_on(host)
     largest_first = units[np.argsort(-layout.cluster.size[units], kind="stable")]
     return all(rehouse(layout, unit, open, reason) for unit in largest_first)
 
@@ -76,30 +83,31 @@ def _best_change(layout: Layout, source: int, open: np.ndarray) -> tuple[float, 
     units = units[cluster.weight[units] <= layout.left]
     if not len(units) or not others.any():
         return 0, []
-    lift, memory, count = cluster.lift[units], cluster.memory[units], cluster.weight[units].clip(1)
+    lift, need, count = cluster.lift[units], cluster.need[units], cluster.weight[units].clip(1)
     rest, total = cost[source] / lift, cost.sum(axis=1)
     gain = ((total[source] - rest.sum(axis=1))[:, None] - (lift - 1) @ cost.T) / count[:, None]
-    may_go = others & cluster.allowed[units] & (cluster.apart[units] @ layout.groups.T == 0)
-    move_gain = np.where(may_go & (memory[:, None] <= layout.free), gain, -np.inf)
+    may_go = others & cluster.allowed[units] & ~layout.has_rival(units)
+    move_gain = np.where(may_go & (need[:, None] <= layout.free).all(axis=2), gain, -np.inf)
     mover, target = np.unravel_index(move_gain.argmax(), gain.shape)
     best = float(move_gain.max()), [(int(units[mover]), int(target))]
 
     top = np.argsort(rest.sum(axis=1), kind="stable")[:LEAVERS]
     for other in np.flatnonzero(others)[np.argsort(-gain[top[0], others], kind="stable")[:SWAP_HOSTS]]:
         back = layout.movable_on(other)
-        back = back[cluster.allowed[back, source] & (cluster.apart[back] @ layout.groups[source] == 0)]
+        back = back[cluster.allowed[back, source] & ~layout.has_rival(back)[:, source]]
         if not len(back):
             continue
         after = rest[top] @ cluster.lift[back].T + lift[top] @ (cost[other] / cluster.lift[back]).T
-        going, coming, both = memory[top, None], cluster.memory[back], count[top, None] + cluster.weight[back]
-        valid = (going - coming <= layout.free[other]) & (coming - going <= layout.free[source])
-        valid &= (going <= layout.free[other]) | (coming <= layout.free[source])  # one must go first
+        going, coming, both = need[top, None], cluster.need[back], count[top, None] + cluster.weight[back]
+        valid = ((going - coming <= layout.free[other]) & (coming - going <= layout.free[source])).all(axis=2)
+        goes_first = (going <= layout.free[other]).all(axis=2)
+        valid &= goes_first | (coming <= layout.free[source]).all(axis=1)
         valid &= may_go[top, other, None] & (both <= layout.left)
         swap_gain = np.where(valid, (total[source] + total[other] - after) / both, -np.inf)
         if swap_gain.max() > best[0]:
             one, two = np.unravel_index(swap_gain.argmax(), valid.shape)
             steps = [(int(units[top[one]]), int(other)), (int(back[two]), source)]
-            best = float(swap_gain.max()), steps if going[one, 0] <= layout.free[other] else steps[::-1]
+            best = float(swap_gain.max()), steps if goes_first[one, 0] else steps[::-1]
     return best
 
 

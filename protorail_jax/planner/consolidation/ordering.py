@@ -1,4 +1,4 @@
-"""From the moves that the search made to the fewest that reach the same placement, valid at every step."""
+"""From the search's moves to the fewest that reach the same placement: valid and cool at every step."""
 
 import numpy as np
 
@@ -11,17 +11,36 @@ def migrations(layout: Layout) -> int:
     return sum(int(((move.origin >= 0) & (move.origin != move.target)).sum()) for move in layout.moves)
 
 
-def _direct(cluster: Cluster, pending: dict[int, Move]) -> Layout | None:
-    """Each unit goes straight to its host. Where all wait for each other, one steps aside first."""
+def _next_move(layout: Layout, pending: dict[int, Move], harmless: np.ndarray) -> Move | None:
+    """The first that fits and leaves its target within the [H] `harmless` peak; else the least harmful."""
+    cluster, best, least = layout.cluster, None, np.inf
+    for move in pending.values():
+        if layout.fits(move.unit)[move.target]:
+            peak = (layout.load[move.target] + cluster.cores[move.unit]).max()
+            if peak <= harmless[move.target]:
+                return move
+            if (share := peak / cluster.line[move.target]) < least:
+                best, least = move, share
+    return best
+
+
+def direct(cluster: Cluster, moves: list[Move]) -> Layout | None:
+    """Makes these moves, one for each unit, in a valid order; None if it finds none.
+
+    A host is relieved before it takes more. Where all units wait for each other, one steps aside first.
+    """
     layout, stepped_aside = Layout(cluster, cluster.vms.host), set()
+    pending, end = {move.unit: move for move in moves}, cluster.vms.host.copy()
+    for move in moves:
+        end[cluster.members[move.unit]] = move.target
+    harmless = np.maximum(Layout(cluster, end).load.max(axis=(1, 2)) * (1 + 1e-5), cluster.line)
     while pending:
-        ready = next((move for move in pending.values() if layout.fits(move.unit)[move.target]), None)
-        if ready:
+        if ready := _next_move(layout, pending, harmless):
             layout.move(ready.unit, ready.target, pending.pop(ready.unit).reason)
             continue
         wanted = {move.target for move in pending.values()}
         in_the_way = [unit for unit in pending if layout.where[unit] in wanted and unit not in stepped_aside]
-        for unit in sorted(in_the_way, key=lambda unit: -cluster.memory[unit]):
+        for unit in sorted(in_the_way, key=lambda unit: -cluster.bulk(cluster.need[unit]).max()):
             if moving.send(
                 layout, unit, cluster.hosts.usable, "Steps aside to make room, and moves on later"
             ):
@@ -40,11 +59,11 @@ def shortened(cluster: Cluster, moves: list[Move]) -> Layout:
     for move in moves:
         searched.move(move.unit, move.target, move.reason)
         first.setdefault(move.unit, move)
-    pending = {}
-    for unit in np.array(list(first), int):
+    straight = []
+    for unit, move in first.items():
         if (target := int(searched.where[unit])) != (host := home[unit]):
-            freed = unit not in misplaced and not searched.used[host]
-            reason = f"Frees {cluster.hosts.name[host]}" if freed else first[unit].reason
-            pending[int(unit)] = first[unit]._replace(target=target, reason=reason)
-    direct = _direct(cluster, pending)
-    return direct if direct and migrations(direct) <= migrations(searched) else searched
+            emptied = unit not in misplaced and not searched.used[host]
+            reason = f"Empties {cluster.hosts.name[host]}" if emptied else move.reason
+            straight.append(move._replace(target=target, reason=reason))
+    ordered = direct(cluster, straight)
+    return ordered if ordered and migrations(ordered) <= migrations(searched) else searched

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from protorail_jax.core.errors import InputError
-from protorail_jax.core.text import counted, percent
+from protorail_jax.core.text import counted, listed, percent
 from protorail_jax.planner.consolidation import moving
-from protorail_jax.planner.consolidation.cluster import MIB_PER_GIB, Cluster, listed
+from protorail_jax.planner.consolidation.cluster import LIMIT_NAMES, MEMORY, MIB_PER_GIB, Cluster
 from protorail_jax.planner.consolidation.layout import Layout
 
 
@@ -16,18 +15,24 @@ def _gib(mib: float) -> str:
     return f"{mib / MIB_PER_GIB:,.1f}".removesuffix(".0") + " GiB"
 
 
+def _amount(cluster: Cluster, limit: int, amount: float) -> str:
+    """Of one of the R hard limits."""
+    name = LIMIT_NAMES[cluster.limits_in_force[limit]]
+    return f"{f'{amount / 1000:,.1f} cores' if name == LIMIT_NAMES[-1] else _gib(amount)} of {name}"
+
+
 def _headroom_remedy(cluster: Cluster, needed: float, hosts: np.ndarray) -> str:
-    headroom = math.floor(100 * (1 - needed / MIB_PER_GIB / cluster.hosts.memory_gb[hosts].sum())) / 100
+    needed_gb = needed / MIB_PER_GIB + cluster.hosts.own_memory_gb[hosts].sum()
+    headroom = math.floor(100 * (1 - needed_gb / cluster.hosts.memory_gb[hosts].sum())) / 100
     return f"set --memory_headroom={headroom:g} or less" + ", which overcommits memory" * (headroom < 0)
 
 
 def _group_faults(cluster: Cluster) -> Iterator[str]:
-    vms, hosts = cluster.vms, cluster.hosts
-    pinned = ~vms.movable & (vms.host >= 0)
-    for vm in np.flatnonzero(pinned & ~hosts.usable[vms.host]):
+    vms, hosts, pinned = cluster.vms, cluster.hosts, cluster.pinned
+    for vm in np.flatnonzero(pinned & cluster.runs[cluster.unit_of] & ~hosts.usable[vms.host]):
         yield (
-            f"{vms.name[vm]!r} is not movable, but its host {hosts.name[vms.host[vm]]!r} is in maintenance. "
-            "Make it movable, or end the maintenance."
+            f"{vms.name[vm]!r} is not movable, but its host {hosts.name[vms.host[vm]]!r} is out of service. "
+            "Make it movable, or put the host back in service."
         )
     for members in cluster.members:
         if len(set(vms.host[fixed := members[pinned[members]]])) > 1:
@@ -59,48 +64,58 @@ def _group_faults(cluster: Cluster) -> Iterator[str]:
             )
 
 
-def _size_faults(cluster: Cluster) -> Iterator[str]:
-    hosts, limit = cluster.hosts, cluster.memory_limit
-    headroom = f"with {percent(max(cluster.goal.memory_headroom, 0))} of memory kept free"
-    for unit in np.flatnonzero(~(cluster.allowed & (cluster.memory[:, None] <= limit)).any(axis=1)).tolist():
-        members = cluster.members[unit]
-        who = cluster.names(unit) + ", tied by affinity," * (len(members) > 1)
-        which = "the largest host in service" if cluster.movable[unit] else "the host that it may not leave"
-        if not cluster.allowed[unit].any():
-            cpus = hosts.cpus[hosts.usable if cluster.movable[unit] else cluster.vms.host[members]].max()
-            yield (
-                f"{who} fits no host: it has {cluster.vms.vcpus[members].max():g} vCPUs, and {which} has "
-                f"{cpus:g} CPUs. Shrink it, add a larger host, or give the hosts' threads_per_core."
-            )
-        largest = np.argmax(limit * cluster.allowed[unit], keepdims=True)
-        yield (
-            f"{who} fits no host: it needs {_gib(cluster.memory[unit])} of memory, and {which} takes "
-            f"{_gib(limit[largest[0]])} {headroom}. Shrink it, add a larger host, or "
-            f"{_headroom_remedy(cluster, cluster.memory[unit], largest)}."
+def _unit_fault(cluster: Cluster, unit: int) -> str:
+    """Why a unit fits no host, even an empty one."""
+    hosts, members, need = cluster.hosts, cluster.members[unit], cluster.need[unit]
+    who = cluster.names(unit) + ", tied by affinity," * (len(members) > 1)
+    which = "the largest host open to it" if cluster.movable[unit] else "the host that it may not leave"
+    own = np.isin(np.arange(len(hosts.name)), cluster.vms.host[members[cluster.pinned[members]]])
+    if not (open := hosts.usable & cluster.permitted[unit] & (own | cluster.movable[unit])).any():
+        where = "no host in service" if cluster.movable[unit] else f"not {which}"
+        return f"{who} fits no host: its allowed_hosts name {where}. Name more hosts."
+    if not cluster.allowed[unit].any():
+        return (
+            f"{who} fits no host: it has {cluster.vms.vcpus[members].max():g} vCPUs, and {which} has "
+            f"{hosts.cpus[open].max():g} threads. Shrink it, add a larger host, or give the hosts' "
+            "threads_per_core."
         )
-    if (needed := cluster.memory.sum()) > (room := limit[hosts.usable].sum()):
-        more = counted(math.ceil((needed - room) / limit.max()), "host")
-        yield (
-            f"The VMs need {_gib(needed)} of memory, and the hosts in service take {_gib(room)} {headroom}. "
-            f"The largest VMs are {listed(cluster.vms.name[np.argsort(-cluster.vm_memory)[:3]])}. Add at "
-            f"least {more} of {hosts.memory_gb.max():,.0f} GiB, or "
-            f"{_headroom_remedy(cluster, needed, hosts.usable)}."
-        )
+    largest = np.argmax(cluster.limit[:, MEMORY] * cluster.allowed[unit], keepdims=True)
+    room = cluster.limit[largest[0]]
+    limit = int(np.argmax(need > room))
+    remedy = f", or {_headroom_remedy(cluster, need[MEMORY], largest)}" * (limit == MEMORY)
+    return (
+        f"{who} fits no host: it needs {_amount(cluster, limit, need[limit])}, and {which} takes "
+        f"{_amount(cluster, limit, room[limit])}. Shrink it, add a larger host{remedy}."
+    )
 
 
-def _refusal(cluster: Cluster, text: str) -> InputError:
-    return InputError(f"Cluster {cluster.name!r}: {text}" if cluster.name else text)
+def lack_in_all(cluster: Cluster) -> str | None:
+    """A sentence, if the VMs together need more than the hosts in service take."""
+    hosts, needed = cluster.hosts, cluster.need.sum(axis=0)
+    if not (needed > (room := cluster.limit[hosts.usable].sum(axis=0))).any():
+        return None
+    limit = int(np.argmax(needed > room))
+    more = counted(math.ceil(cluster.bulk(needed - room).max()), "host")
+    headroom = f" with {percent(max(cluster.goal.memory_headroom, 0))} kept free" * (limit == MEMORY)
+    remedy = f", or {_headroom_remedy(cluster, needed[MEMORY], hosts.usable)}" * (limit == MEMORY)
+    return (
+        f"The VMs need {_amount(cluster, limit, needed[limit])}, and the hosts in service take "
+        f"{_amount(cluster, limit, room[limit])}{headroom}. The largest VMs are "
+        f"{listed(cluster.vms.name[np.argsort(-cluster.vm_need[:, limit])[:3]])}. Add at least {more} of "
+        f"{hosts.memory_gb.max():,.0f} GiB{remedy}."
+    )
 
 
-def check(cluster: Cluster) -> None:
-    """Refuses what no placement can meet."""
-    if not cluster.hosts.usable.any():
-        raise _refusal(
-            cluster, f"Every host is in maintenance, so none can take {listed(cluster.vms.name)}. End one's."
-        )
-    for faults in (_group_faults, _size_faults):
-        if fault := next(faults(cluster), None):
-            raise _refusal(cluster, fault)
+def fault(cluster: Cluster) -> str | None:
+    """Why no placement can meet the request, if that is plain. A cluster that is only too full has none."""
+    if not cluster.hosts.usable.any() and cluster.vms.runs.any():
+        return f"No host is in service, so none can take {listed(cluster.vms.name)}. Put one back."
+    if text := next(_group_faults(cluster), None):
+        return text
+    fits_alone = cluster.allowed & (cluster.need[:, None] <= cluster.limit).all(axis=2)
+    for unit in np.flatnonzero(~fits_alone.any(axis=1)).tolist():
+        return _unit_fault(cluster, unit)
+    return None if (cluster.vms.host >= 0).any() else lack_in_all(cluster)
 
 
 def misplaced(layout: Layout) -> dict[int, str]:
@@ -112,21 +127,24 @@ def misplaced(layout: Layout) -> dict[int, str]:
         started = (layout.host[members] >= 0).any()
         groups = ", ".join(sorted({name for vm in members for name in cluster.vms.affinity[vm]}))
         found[unit] = f"Unites affinity group {groups}" if started else "Has no host yet"
-    for host, group in np.argwhere(layout.groups > 1):
+    for group, host in np.argwhere(layout.groups > 1):
         units = layout.movable_on(host)
-        for unit in sorted(units[cluster.apart[units, group] > 0], key=cluster.size.__getitem__):
+        for unit in sorted(units[(cluster.groups[units] == group).any(axis=1)], key=cluster.size.__getitem__):
             found[unit] = f"Separates anti-affinity group {list(cluster.apart_groups)[group]}"
     for unit in largest_first[~cluster.allowed[largest_first, layout.where[largest_first]]]:
         if (host := layout.where[unit]) >= 0:
-            name, usable = cluster.hosts.name[host], cluster.hosts.usable[host]
-            found[unit] = (
-                f"Has more vCPUs than {name} has CPUs" if usable else f"Empties {name} for maintenance"
-            )
+            name = cluster.hosts.name[host]
+            if not cluster.hosts.usable[host]:
+                found[unit] = f"Empties {name}, which is out of service"
+            elif not cluster.permitted[unit, host]:
+                found[unit] = f"Is not allowed on {name}"
+            else:
+                found[unit] = f"Has more vCPUs than {name} has threads"
     return found
 
 
 def broken(layout: Layout) -> bool:
-    return bool(misplaced(layout)) or bool((layout.free < 0).any())
+    return bool(misplaced(layout)) or bool(layout.overfull.any())
 
 
 def _settle(layout: Layout, unit: int, open: np.ndarray, reason: str) -> None:
@@ -147,12 +165,13 @@ def _settle(layout: Layout, unit: int, open: np.ndarray, reason: str) -> None:
 
 def _unload(layout: Layout, host: int, open: np.ndarray) -> None:
     cluster, before = layout.cluster, len(layout.moves)
-    reason = f"Brings the memory of {cluster.hosts.name[host]} within its limit"
+    limit = LIMIT_NAMES[cluster.limits_in_force[np.argmax(layout.free[host] < 0)]]
+    reason = f"Brings the {limit} of {cluster.hosts.name[host]} within its limit"
     for hosts in (open, cluster.hosts.usable):
         moving.shed(layout, host, -layout.free[host], hosts, reason)
     units = layout.movable_on(host)
-    for unit in units[np.argsort(cluster.memory[units], kind="stable")]:
-        if layout.free[host] < 0 and cluster.memory[unit]:
+    for unit in units[np.argsort(cluster.need[units, MEMORY], kind="stable")]:
+        if cluster.need[unit, layout.free[host] < 0].any():
             moving.rehouse(layout, unit, cluster.hosts.usable, reason)
     while layout.left < 0 and len(layout.moves) > before:
         layout.undo(len(layout.moves) - 1)
@@ -165,25 +184,5 @@ def repair(layout: Layout, open: np.ndarray) -> None:
         _settle(layout, unit, open, reason)
         if layout.left < 0:
             layout.undo(before)
-    for host in np.flatnonzero((layout.free < 0) & layout.cluster.hosts.usable).tolist():
+    for host in np.flatnonzero(layout.overfull & layout.cluster.hosts.usable).tolist():
         _unload(layout, host, open)
-
-
-def dead_end(layout: Layout) -> InputError:
-    """For a layout that is broken, and that `repair` cannot change."""
-    cluster = layout.cluster
-    for unit, reason in misplaced(layout).items():
-        return _refusal(
-            cluster,
-            f"No host has room for {cluster.names(unit)} ({reason[0].lower()}{reason[1:]}), which needs "
-            f"{_gib(cluster.memory[unit])} of memory on a host without its anti-affinity groups. Add a host, "
-            "lower --memory_headroom, or make more VMs movable.",
-        )
-    host = np.argmin(layout.free, keepdims=True)
-    vms = np.flatnonzero(layout.host == host[0])
-    return _refusal(
-        cluster,
-        f"The memory of {cluster.hosts.name[host[0]]!r} is {_gib(-layout.free[host[0]])} over its limit, "
-        f"and its VMs ({listed(cluster.vms.name[vms])}) are not movable or fit nowhere else. Add a host, "
-        f"make more VMs movable, or {_headroom_remedy(cluster, cluster.vm_memory[vms].sum(), host)}.",
-    )

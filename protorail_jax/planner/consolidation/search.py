@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import Spread
-from protorail_jax.planner.consolidation import failover, moving, ordering, rules
+from protorail_jax.planner.consolidation import dead_end, failover, moving, ordering, rules
 from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout, Move
 
-AIM = 0.8  # of the budget, for a placement that is changed, so that tomorrow's data does not undo it
+AIM = 0.8  # of each budget, for a placement that is changed, so that tomorrow's data does not undo it
 LEAST_RELIEF = 0.05  # of the risk, that moves must remove where the budget is out of reach
 TRIES_A_KIND, MOST_TRIES = 2, 6  # hosts that a round tries to free
 MOST_DRAINS = 4  # in one try, where a spare or a larger host comes in
@@ -33,6 +34,13 @@ class Found(NamedTuple):
     left: float  # migrations
 
 
+class Outcome(NamedTuple):
+    """A cluster after its plan."""
+
+    layout: Layout  # with the moves in order
+    obstacle: str = ""  # why a rule stays broken
+
+
 def _closed(cluster: Cluster, open: np.ndarray) -> np.ndarray:
     """The other hosts in service, the best first."""
     hosts = np.flatnonzero(cluster.hosts.usable & ~open)
@@ -41,9 +49,9 @@ def _closed(cluster: Cluster, open: np.ndarray) -> np.ndarray:
 
 def _enough(cluster: Cluster, used: np.ndarray) -> np.ndarray:
     """The hosts in use, and as many more as would be needed even if they were one large host."""
-    open = used & cluster.hosts.usable
+    open = (used | cluster.hosts.stays) & cluster.hosts.usable
     for host in _closed(cluster, open):
-        if open.any() and failover.memory_short(cluster, open) <= 0:
+        if open.any() and not failover.too_few(cluster, open):
             line = cluster.line[open].sum(keepdims=True)
             if cluster.usage.odds(cluster.pooled_peaks[None], line)[0] <= cluster.goal.risk:
                 break
@@ -51,21 +59,21 @@ def _enough(cluster: Cluster, used: np.ndarray) -> np.ndarray:
     return open
 
 
-def kept(layout: Layout) -> np.ndarray | None:
+def kept(layout: Layout, most_losses: int = failover.FEW_LOSSES, aim: float = 1.0) -> np.ndarray | None:
     """[H] the hosts in use and the empty ones that failover needs. None if all are too few."""
-    keep, spares = layout.used, _closed(layout.cluster, layout.used)
-    for host in spares:
-        if failover.survives(layout, keep):
+    keep = layout.used | layout.cluster.hosts.stays & layout.cluster.hosts.usable
+    for host in _closed(layout.cluster, keep):
+        if failover.survives(layout, keep, most_losses, aim):
             return keep
         keep[host] = True
-    return keep if failover.survives(layout, keep) else None
+    return keep if failover.survives(layout, keep, most_losses, aim) else None
 
 
 def _cool(layout: Layout) -> None:
     cluster, before = layout.cluster, layout.risk()
     open, aim = _enough(cluster, layout.used), AIM * cluster.goal.risk
     if (keep := kept(layout)) is not None:
-        open |= keep
+        open |= keep & cluster.hosts.usable
     while not moving.relieve(layout, open, aim) and layout.risk() > cluster.goal.risk:
         if not len(closed := _closed(cluster, open)) or (open & ~layout.used).sum() > len(open) // 4:
             break
@@ -77,7 +85,9 @@ def _cool(layout: Layout) -> None:
 def _few_of_a_kind(cluster: Cluster, hosts: np.ndarray, most: int) -> Iterator[int]:
     kinds: list[tuple[float, ...]] = []
     for host in hosts:
-        kinds.append((cluster.hosts.cpus[host], cluster.hosts.memory_gb[host].round(), cluster.worth[host]))
+        kinds.append(
+            (cluster.hosts.capacity[host], cluster.hosts.memory_gb[host].round(), cluster.worth[host])
+        )
         if kinds.count(kinds[-1]) <= most:
             yield host
 
@@ -85,7 +95,8 @@ def _few_of_a_kind(cluster: Cluster, hosts: np.ndarray, most: int) -> Iterator[i
 def _to_free(layout: Layout, open: np.ndarray) -> np.ndarray:
     """The hosts that could be emptied: those of least worth first, and of them those with fewest VMs."""
     cluster = layout.cluster
-    hosts = np.setdiff1d(np.flatnonzero(open & (layout.vms <= layout.left)), layout.where[~cluster.movable])
+    hosts = np.flatnonzero(open & ~cluster.hosts.stays & (layout.vms <= layout.left))
+    hosts = np.setdiff1d(hosts, layout.where[~cluster.movable])
     return hosts[np.lexsort((layout.vms[hosts], cluster.worth[hosts]))]
 
 
@@ -96,17 +107,17 @@ def _frees(layout: Layout, open: np.ndarray, leaving: int, price: float) -> bool
     for _ in range(MOST_DRAINS):
         open = moving.without(open, leaving)
         names.append(cluster.hosts.name[leaving])
-        if not open.any() or (not tried and failover.memory_short(cluster, open) > 0):
+        if not open.any() or (not tried and failover.too_few(cluster, open)):
             return False
-        if not moving.drain(layout, leaving, open):
+        if not moving.drain(layout, leaving, open, f"Empties {names[-1]}"):
             return False
         if cost[open].sum() < price:
             if not moving.relieve(layout, open, aim, f", so that {' and '.join(names)} can be freed"):
                 return False
             tried = True
             failover.secure(layout, open)
-            keep = kept(layout)
-            if keep is not None and cost[keep].sum() < price and layout.risk() <= aim:
+            keep = kept(layout, aim=AIM)
+            if keep is not None and cost[keep & cluster.hosts.usable].sum() < price and layout.risk() <= aim:
                 return layout.left >= 0
         if not len(hosts := _to_free(layout, open)):
             return False
@@ -116,7 +127,7 @@ def _frees(layout: Layout, open: np.ndarray, leaving: int, price: float) -> bool
 
 def _free_one(layout: Layout, keep: np.ndarray) -> None:
     """Without a further host if it can, else in exchange for a better one that stands empty."""
-    cluster = layout.cluster
+    cluster, keep = layout.cluster, keep & layout.cluster.hosts.usable
     price = cluster.hosts.cost[keep].sum() * (1 - 1e-9)
     hosts = list(_few_of_a_kind(cluster, _to_free(layout, keep), TRIES_A_KIND))[:MOST_TRIES]
     tries = [(keep, host) for host in hosts]
@@ -130,18 +141,38 @@ def _free_one(layout: Layout, keep: np.ndarray) -> None:
         layout.undo()
 
 
+def _make_spares(layout: Layout) -> None:
+    """Gathers room for restarts on hosts that it empties, where every host is too busy to take a large VM."""
+    cluster, open = layout.cluster, layout.cluster.hosts.usable & layout.used
+    for _ in range(0 if failover.too_few(cluster, cluster.hosts.usable) else cluster.goal.spare_hosts):
+        hosts = _to_free(layout, open)
+        hosts = hosts[layout.load[hosts].max(axis=(1, 2)) < cluster.line[hosts]]
+        if not len(hosts):
+            break
+        leaving = hosts[np.lexsort((layout.vms[hosts], -cluster.full[hosts]))[0]]
+        open, reason = moving.without(open, leaving), f"Empties {cluster.hosts.name[leaving]}"
+        if not (
+            moving.drain(layout, leaving, open, reason)
+            and moving.relieve(layout, open, AIM * cluster.goal.risk)
+        ):
+            break
+        if kept(layout) is not None:
+            return
+    layout.undo()
+
+
 def one_round(layout: Layout, stage: Stage) -> None:
     cluster = layout.cluster
     if rules.broken(layout):
         rules.repair(layout, _enough(cluster, layout.used))
-        if not layout.moves and layout.left == np.inf:
-            raise rules.dead_end(layout)
     elif stage == Stage.RULES:
         return
     elif layout.risk() > cluster.goal.risk:
         _cool(layout)
     elif (keep := kept(layout)) is None:
         failover.secure(layout, cluster.hosts.usable)
+        if not layout.moves:
+            _make_spares(layout)
         if layout.risk() > cluster.goal.risk or layout.left < 0:
             layout.undo()
     elif stage == Stage.FREEING:
@@ -162,7 +193,7 @@ def search(cluster: Cluster, found: Found | np.ndarray, stage: Stage = Stage.FRE
 def _needless_undone(cluster: Cluster, found: Found) -> Found:
     """Sends back each VM that later moves have made room for at home."""
     layout, home = Layout(cluster, found.host), Layout(cluster, cluster.vms.host).where
-    if (keep := kept(layout)) is None:
+    if rules.broken(layout) or (keep := kept(layout)) is None:
         return found
     most = max(layout.risk(), AIM * cluster.goal.risk)
     for unit in np.flatnonzero((home >= 0) & (home != layout.where) & keep[home]).tolist():
@@ -173,22 +204,39 @@ def _needless_undone(cluster: Cluster, found: Found) -> Found:
     return search(cluster, Found(layout.host, found.moves + layout.moves, np.inf)) if layout.moves else found
 
 
-def _unbounded(cluster: Cluster) -> Found:
-    return _needless_undone(cluster, search(cluster, cluster.vms.host))
+def _unbounded(cluster: Cluster) -> tuple[list[Move], str]:
+    """The moves of a plan with no limit on their number, and why a rule stays broken, if one does."""
+    if text := rules.fault(cluster):
+        return [], text
+    found = search(cluster, cluster.vms.host)
+    if rules.broken(Layout(cluster, found.host)):
+        if isinstance(mended := dead_end.way_out(cluster), str):
+            return found.moves, mended
+        found = search(cluster, Found(mended.host, mended.moves, np.inf))
+    return _needless_undone(cluster, found).moves, ""
 
 
-def plans(clusters: Sequence[Cluster], most: int | None = None, spread: Spread = map) -> list[Layout]:
-    """Each cluster's layout after its plan, with the moves in order. `most` bounds them in all."""
-    for cluster in clusters:
-        rules.check(cluster)
-    founds = list(spread(_unbounded, clusters))
-    layouts = [ordering.shortened(each, found.moves) for each, found in zip(clusters, founds, strict=True)]
-    if most is None or sum(map(ordering.migrations, layouts)) <= most:
-        return layouts
+def plans(clusters: Sequence[Cluster], most: int | None = None, spread: Spread = map) -> list[Outcome]:
+    """Plans each cluster, with at most `most` migrations in all.
+
+    A cluster whose request no placement meets is left as it is. If that is every one, raises InputError.
+    """
+    faults = list(map(rules.fault, clusters))
+    if all(faults):
+        raise InputError(f"Cluster {clusters[0].name!r}: " * bool(clusters[0].name) + str(faults[0]))
+    outcomes = [
+        Outcome(ordering.shortened(cluster, moves), obstacle)
+        for cluster, (moves, obstacle) in zip(clusters, spread(_unbounded, clusters), strict=True)
+    ]
+    if most is None or sum(ordering.migrations(each.layout) for each in outcomes) <= most:
+        return outcomes
     founds, left = [Found(cluster.vms.host, [], most) for cluster in clusters], float(most)
     riskiest_first = np.argsort([-Layout(each, each.vms.host).avoidable().sum() for each in clusters])
     for stage in Stage:
-        for index in riskiest_first:
+        for index in (index for index in riskiest_first if not faults[index]):
             founds[index] = search(clusters[index], founds[index]._replace(left=left), stage)
             left = founds[index].left
-    return [ordering.shortened(each, found.moves) for each, found in zip(clusters, founds, strict=True)]
+    return [
+        outcome._replace(layout=ordering.shortened(cluster, found.moves))
+        for cluster, found, outcome in zip(clusters, founds, outcomes, strict=True)
+    ]

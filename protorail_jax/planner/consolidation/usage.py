@@ -51,7 +51,18 @@ class Usage(NamedTuple):
     age: np.ndarray  # [W]
     coarse: np.ndarray  # [V, W, fewer slots] shares, which guide the moves
     live: np.ndarray  # [V, W]
-    vcpus: np.ndarray  # [V]
+    vcpus: np.ndarray  # [V] times the speed that the shares are of
+
+    def take(self, vms: np.ndarray) -> "Usage":
+        """Of the VMs in a [V] mask."""
+        if vms.all():
+            return self
+        return Usage(self.cores[vms], self.age, self.coarse[vms], self.live[vms], self.vcpus[vms])
+
+    def as_scenarios(self, cores: np.ndarray) -> np.ndarray:
+        """[H, K] from [H, N, W] `cores`, in the longer slots that guide the moves."""
+        peaks = cores.reshape(len(cores), self.coarse.shape[2], -1, cores.shape[2]).max(axis=2)
+        return peaks.swapaxes(1, 2).reshape(len(cores), -1)
 
     def pressure(self, theta: float) -> np.ndarray:
         """[V, K]"""
@@ -83,20 +94,40 @@ def shares_of(fleet: Fleet) -> np.ndarray:
     return fleet.cpu[..., None] if fleet.fine_cpu is None else fleet.fine_cpu
 
 
-def usage_of(fleet: Fleet, rows: np.ndarray, vcpus: np.ndarray, end: int, extra: Numeric = 0.0) -> Usage:
-    """For the fleet's [V] `rows` before the hour `end`. A VM of row -1 always uses all its `vcpus`.
+def usage_of(
+    fleet: Fleet,
+    rows: np.ndarray,
+    end: int,
+    vcpus: np.ndarray,
+    speed: np.ndarray,
+    least_share: np.ndarray,
+    extra: Numeric = 0.0,
+) -> Usage:
+    """What VMs may use, from their history.
 
-    `extra` is as in Beliefs.
+    Args:
+        fleet: the telemetry.
+        rows: [V] each VM's row in it, or -1 for one that has no history.
+        end: the hour of the plan. Only earlier ones are read.
+        vcpus: [V] today's sizes; 0 for a VM that takes no CPU.
+        speed: [V, W] that of the host on which each hour was measured.
+        least_share: [V] of its vCPUs, below which a VM is never taken to be.
+        extra: as in Beliefs.
     """
     cpu, live = window(shares_of(fleet), rows, end), window(fleet.live, rows, end)
     age = np.where(live.any(axis=0) | ~live.any(), np.arange(WINDOW_HOURS, 0, -1), np.inf)
     # A VM that was shrunk still needs the cores that it used, up to its new size.
-    cpu *= (window(fleet.vcpus, rows, end) / vcpus[:, None]).clip(1)[..., None]
+    cpu *= (window(fleet.vcpus, rows, end) / vcpus.clip(1e-3)[:, None]).clip(1)[..., None]
+    np.maximum(cpu, least_share[:, None, None], out=cpu, casting="same_kind")
     cpu += np.reshape(extra, (-1, 1, 1))
     cpu.clip(max=1, out=cpu)
-    cpu[rows < 0], live[rows < 0], vcpus = 1, True, vcpus.astype(np.float32)
-    cores = _in_blocks(_cores, _VMS_A_CALL, cpu, live, vcpus)
-    return Usage(cores, age.astype(np.float32), np.asarray(coarser(cpu, WINDOW_HOURS)), live, vcpus)
+    live[~live.any(axis=1)] = True
+    fastest = (speed * live).max(axis=1)
+    cpu *= (speed / fastest[:, None]).clip(max=1).astype(np.float32)[..., None]
+    size = (vcpus * fastest).astype(np.float32)
+    cores = _in_blocks(_cores, _VMS_A_CALL, cpu, live, size)
+    np.maximum(cores, (least_share * size)[:, None, None], out=cores, casting="same_kind")
+    return Usage(cores, age.astype(np.float32), np.asarray(coarser(cpu, WINDOW_HOURS)), live, size)
 
 
 def totals(values: np.ndarray, host: np.ndarray, hosts: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """RVTools' workbook or its CSV files: the tab vInfo lists the VMs, and vHost the hosts."""
 
 import re
-from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,14 +17,21 @@ VM_NAMES = {
     "memory_mb": ("Memory", "Memory MiB", "Memory MB"),
     "is_template": ("Template",),
 }
+TAB_NAMES = {
+    "vm_id": ("VM",),
+    "unique_id": ("VM ID",),
+    "vi_sdk_server": ("VI SDK Server",),
+}  # in every tab of VMs
+RESERVATIONS = {"vCPU": "reserved_mhz", "vMemory": "reserved_memory_mb"}  # each tab's column Reservation
 HOST_NAMES = {
     "cores": ("# Cores",),
     "memory_mb": ("# Memory",),
     "in_maintenance_mode": ("in Maintenance Mode",),
     "ht_active": ("HT Active",),
+    "sockets": ("# CPU",),
     "core_mhz": ("Speed",),
 }
-_MIB_PER_GIB = 1024
+TRUE = ("true", "wahr", "vrai", "verdadero", "vero", "waar", "yes", "1")  # a spreadsheet translates the word
 
 
 def lists_vms(sheet: Sheet) -> bool:
@@ -42,28 +49,21 @@ def is_other_tab(file_name: str, tab: str) -> bool:
 
 
 def _is_true(column: Column) -> pa.Array:
-    """A spreadsheet may have translated the word."""
-    words = pc.utf8_lower(cells.names(column).dictionary_decode())
-    return pc.is_in(words, pa.array(["true", "wahr", "vrai", "yes", "1"]))
+    return pc.is_in(pc.utf8_lower(cells.names(column).dictionary_decode()), pa.array(TRUE))
 
 
-def converted(blocks: Iterator[Block]) -> Iterator[Block]:
-    """Memory in GiB and threads as a number, and without templates, which never run."""
-    for block in blocks:
-        if "is_template" in block:
-            runs = ~cells.mask(_is_true(block.pop("is_template")))
-            block = {name: column.where_kept(runs) for name, column in block.items()}
-        if (memory := block.pop("memory_mb", None)) and "memory_gb" not in block:
-            # MiB are whole, so a mark before three digits groups thousands.
-            text = cells.decoded(memory.cells).cast(pa.string())
-            grouped = pc.match_substring_regex(text, r"^\D*\d{1,3}[.,]\d{3}(\D|$)")
-            whole = pc.if_else(grouped, pc.replace_substring_regex(text, r"[.,](\d{3})", r"\1"), text)
-            mib = cells.Numbers(None).read(memory._replace(cells=whole), ("mb", "mib"))[0]
-            block["memory_gb"] = memory._replace(cells=pa.array(mib / _MIB_PER_GIB, from_pandas=True))
-        for theirs, ours, words in (
-            ("ht_active", "threads_per_core", "21"),
-            ("in_maintenance_mode", "maintenance", ("yes", "no")),
-        ):
-            if column := block.pop(theirs, None):
-                block[ours] = column._replace(cells=pc.if_else(_is_true(column), *words))
-        yield block
+def is_template(block: Block) -> np.ndarray:
+    column = block.get("is_template")
+    return cells.mask(_is_true(column)) if column else np.zeros(len(block["vm_id"].cells), bool)
+
+
+def converted(block: Block) -> Block:
+    """With its true and false in our columns and words."""
+    for theirs, ours, words in (
+        ("ht_active", "threads_per_core", "21"),
+        ("in_maintenance_mode", "maintenance", ("yes", "no")),
+        ("is_template", "template", ("yes", "no")),
+    ):
+        if column := block.pop(theirs, None):
+            block[ours] = column._replace(cells=pc.if_else(_is_true(column), *words))
+    return block

@@ -29,6 +29,9 @@ class Preset:
     infos: tuple[Info, ...] = ()
     place: str | None = None  # the label within whose value the keys are unique
     last_seen: str | None = None  # when each VM was scraped, with the label that names its host
+    listed: str | None = None  # likewise, but for every guest, be it stopped or a template
+    running: str | None = None  # above 0 for a guest that runs; without it, all that are listed do
+    unmovable: str | None = None  # 1 for a guest that cannot migrate
     containers: bool = False  # they have replicas, and their usage may be many times their size
 
 
@@ -55,6 +58,8 @@ PRESETS = {
         infos=(naming.OPENSTACK,),
         place="instance",
         last_seen="max by ($keys) (timestamp($metric{$match}) and $metric{$match} > 0)",
+        listed="max by ($keys) (timestamp($metric{$match}))",
+        running="max by ($keys) ($metric{$match})",
     ),
     "kubevirt": Preset(
         metric="kubevirt_vmi_cpu_usage_seconds_total",
@@ -69,6 +74,8 @@ PRESETS = {
         identify=naming.virtual_machine,
         place="node",
         last_seen="max by ($keys) (timestamp($metric{$match}))",
+        listed="max by ($keys) (timestamp($metric{$match}))",
+        unmovable="max by ($keys) (kubevirt_vmi_non_evictable{$match})",
     ),
     "cadvisor": Preset(
         metric="container_cpu_usage_seconds_total",
@@ -93,6 +100,8 @@ PRESETS = {
         infos=(naming.PROXMOX_GUEST, naming.PROXMOX_CLUSTER),
         place="instance",
         last_seen="max by ($keys, node) (timestamp(pve_guest_info{$match}))",
+        listed="max by ($keys, node, template) (timestamp(pve_guest_info{$match}))",
+        running="max by ($keys) (pve_up{$match})",
     ),
 }
 
@@ -164,6 +173,10 @@ def resolve(options: DataOptions) -> Preset:
         vcpus=options.vcpus_query or fact(preset.vcpus),
         memory_bytes=fact(preset.memory_bytes),
         last_seen=fact(preset.last_seen),
+        # The whole selector holds here, or guests outside it would be planned.
+        listed=preset.listed and string.Template(preset.listed).substitute(blanks, metric=preset.metric),
+        running=fact(preset.running),
+        unmovable=fact(preset.unmovable),
     )
 
 

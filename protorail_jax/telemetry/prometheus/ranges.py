@@ -21,7 +21,7 @@ class Series(NamedTuple):
 
 
 def over_step(function: str, expression: str, step: int = SECONDS_PER_HOUR) -> str:
-    """The maximum or the count, minute by minute, of the `step` seconds that end at the evaluation time.
+    """A function such as max, minute by minute, of the `step` seconds that end at the evaluation time.
 
     Prometheus 2 includes both ends of a range, so a full step would take a point from the one before.
     The line break ends any comment in the expression.

@@ -9,6 +9,7 @@ import numpy as np
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import times
 from protorail_jax.telemetry.grid import MAX_DAYS
+from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.prometheus.client import Server
 from protorail_jax.telemetry.prometheus.naming import OWNERS, Identity, Known, Labels, as_exported
 from protorail_jax.telemetry.prometheus.presets import PRESETS, Preset, info_query, matchers, resolve
@@ -32,14 +33,16 @@ def read(server: Server, reading: Reading) -> Iterator[Samples]:
     reading.in_cores = preset.unit in ("cores", "mhz")
     if preset.unit == "mhz" and reading.options.core_mhz is None:
         raise InputError(f"--cpu_query: {NEEDS_SPEED}")
+    reading.core_mhz = reading.options.core_mhz if preset.unit == "mhz" else None
     reading.any_peak_is_plausible |= preset.containers
     reading.repeats_are_normal = bool(reading.options.preset)
     reading.leaves_out_unsized, reading.containers = True, preset.containers
     scan = _Scan(server, preset, reading)
     for start in range(0, len(hours), CHUNK_HOURS):
         yield from scan.samples(hours[start : start + CHUNK_HOURS])
-    if not scan.has_usage:
+    if scan.last_hour is None:
         raise _explained_silence(server, preset, hours, reading)
+    reading.guests += scan.guests(scan.last_hour)
 
 
 def _hours(reading: Reading) -> range:
@@ -54,7 +57,7 @@ def _hours(reading: Reading) -> range:
 
 class _Scan:
     def __init__(self, server: Server, preset: Preset, reading: Reading) -> None:
-        self.has_usage = False
+        self.last_hour: int | None = None  # that has usage
         self._url, self._preset, self._reading = server.url, preset, reading
         self._ranges = Ranges(server, reading)
         self._known: Known = {}
@@ -63,7 +66,7 @@ class _Scan:
         preset, options, step = self._preset, self._reading.options, self._reading.step_minutes * 60
         if not (answer := self._query(over_step("max", preset.usage, step), hours, step)):
             return
-        self.has_usage = True
+        self.last_hour = int(max(series.seconds[-1] for series in answer)) // SECONDS_PER_HOUR
         for info in preset.infos:
             described = self._query(info_query(info, options.selector), hours)
             for series in sorted(described, key=lambda series: series.seconds[-1]):
@@ -92,6 +95,36 @@ class _Scan:
             minutes := self._beside(usage, self._query(over_step("count", preset.usage), hours))
         ):
             yield self._samples(_replicas(minutes, hours), "replicas", 1)
+
+    def guests(self, hour: int) -> Iterator[Guest]:
+        """Every guest that the exporter listed in that hour, where it last saw it."""
+        preset, hours = self._preset, range(hour, hour + 1)
+
+        if not preset.listed:
+            return
+        seen = sorted(self._query(over_step("max", preset.listed), hours), key=lambda each: each.values[-1])
+        listed = [(self._identity(series.labels), series) for series in seen]
+
+        def latest(query: str | None) -> dict[Identity, float]:
+            facts = self._beside(listed, self._query(over_step("last", query), hours)) if query else []
+            return {identity: float(fact.values[-1]) for identity, fact in facts if len(fact.values)}
+
+        running, unmovable = latest(preset.running), latest(preset.unmovable)
+        vcpus, memory = latest(preset.vcpus), latest(preset.memory_bytes)
+        for identity, series in listed:
+            state = "running" if running.get(identity, 1) > 0 else "stopped"
+            yield Guest(
+                name=identity.vm_id,
+                cluster=identity.cluster or "",
+                place=identity.place or "",
+                host=identity.host or "",
+                hour=hour,
+                state="template" if series.labels.get("template") == "1" else state,
+                movable=not unmovable.get(identity),
+                vcpus=vcpus.get(identity, 0),
+                memory_gb=memory.get(identity, 0) / _BYTES_PER_GIB,
+                unique_id=identity.unique_id or "",
+            )
 
     def _measure_overstatement(self, peaks: list[Series], hours: range) -> None:
         """On one day, since the server must add up every series."""

@@ -29,3 +29,5 @@ migrate() {
 }
 
 confirmed() { settled && [[ $status != VERIFY_RESIZE ]]; }
+
+residents() { compute list --all-projects "--host=$1" -f value -c ID -c Name; }

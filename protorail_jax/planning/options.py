@@ -18,15 +18,20 @@ class PlanOptions(Options):
     )
     risk: float = option(0.001, "Budget: the share of host-hours that may be hot", above=0, below=1)
     spare_hosts: int = option(1, "So many hosts of each cluster may fail at once", at_least=0, at_most=16)
+    failover_risk: float = option(
+        0.01, "The share of their hours in which the survivors may then be overloaded", above=0, at_most=1
+    )
     max_moves: int | None = option(None, "Make only so many moves, the most valuable ones", at_least=0)
     growth: float = option(0.0, "Leave room for this much more load; 0.2 is 20%", at_least=0, at_most=4)
     memory_headroom: float = option(
         0.1, "The share of a host's memory to keep free; below 0 overcommits it", at_least=-4, below=1
     )
     hot_threshold: float = option(0.85, "A host is hot when use exceeds this share", at_least=0.01, at_most=1)
-    host_cores: float = option(
-        48.0, "CPUs of a new cluster's host, counting threads", at_least=1, at_most=1024
+    thread_gain: float = option(0.25, "What a core's second thread adds to it", at_least=0, at_most=1)
+    stopped: str = option(
+        "ignore", "Whether to keep room for VMs that were off throughout", choices=("ignore", "reserve")
     )
+    host_cores: float = option(48.0, "Physical cores of a new cluster's host", at_least=1, at_most=1024)
     host_memory_gb: float = option(1024.0, "Memory of a new cluster's host, in GiB", above=0, at_most=65536)
     format: str | None = option(None, "Write the scripts for this platform only", choices=PLATFORMS)
 

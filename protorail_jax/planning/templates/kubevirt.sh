@@ -27,3 +27,11 @@ migrate() {
     kube create --validate=strict -o name -f -) || fail "the migration was refused"
   await ended
 }
+
+residents() {
+  kubectl get vmi --all-namespaces -o \
+    "jsonpath={range .items[*]}{.status.nodeName} {.metadata.namespace}/{.metadata.name}{'\n'}{end}" |
+    while read -r node name; do
+      if [[ $name ]] && same "$node" "$1"; then printf '%s\n' "$name"; fi
+    done
+}

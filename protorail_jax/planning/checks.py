@@ -1,0 +1,146 @@
+"""Notices on a plan's inputs: what is not known, and what does not agree."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from protorail_jax.core.fleet import HOURS_PER_DAY
+from protorail_jax.core.notices import Cause, Notice
+from protorail_jax.core.text import counted, listed, percent
+from protorail_jax.planning import demand
+from protorail_jax.planning.estate import Estate, Needs, disputed, doubtful
+from protorail_jax.planning.vms import GROUPS
+
+MOST_GUESSED = 0.1  # of the running VMs; a few come and go every day
+_MEMORY_TOLERANCE = 0.1  # sources round memory differently, and some count in GB for GiB
+_LOAD_FACTOR, _LOAD_POINTS = 1.25, 0.1  # by which a host's own figure, a momentary one, may pass ours
+
+
+def _of_guesses(estate: Estate, needs: Needs) -> Iterator[Notice]:
+    basis = needs.basis[estate.vms["role"] != "agent"]
+    running, figure = (
+        (~basis.isin(demand.NO_ROOM)).sum(),
+        f"at least {percent(needs.unknown_share)} of its vCPUs",
+    )
+    kinds: list[tuple[str, str, Cause | None]] = [
+        ("silent", "Not known to be off, but without telemetry in the last day", "missing_vms"),
+        ("short_history", "With under a day of history", "short_history"),
+        ("new", "Yet to start", None),
+    ]
+    for kind, words, cause in kinds:
+        if len(names := basis.index[basis == kind]):
+            text = f"{words}: {listed(names, 8)}. Each counts as using {figure}."
+            yield Notice(text, cause if len(names) > MOST_GUESSED * running else None)
+
+
+def _of_doubts(estate: Estate, needs: Needs) -> Iterator[Notice]:
+    vms, doubts = estate.vms, doubtful(estate.vms, needs.basis)
+    none_freed = "" if estate.is_new else " No host of that cluster is freed."
+    if names := listed(vms.index[doubts["memory"]]):
+        yield Notice(
+            f"Memory is unknown for {names}; give memory_gb in --inventory.{none_freed}", "unknown_size"
+        )
+    if estate.is_new:
+        return
+    if names := listed(vms.index[doubts["host"]]):
+        text = f"No host is known for {names}. The plan gives each one, but no script moves it."
+        yield Notice(text + none_freed * bool(vms["host"].any()), "missing_vms")
+    if names := listed(vms.index[doubts["half"]]):
+        yield Notice(
+            f"The inventory lacks the other Fault Tolerance half of {names}.{none_freed}", "missing_vms"
+        )
+
+
+def _conflict(vms: pd.DataFrame, what: str, other: str, values: tuple[str, str]) -> Iterator[Notice]:
+    for vm_id, (ours, theirs) in vms[list(values)][:1].iterrows():
+        shown = [f"{value:.4g}" if isinstance(value, float) else repr(value) for value in (ours, theirs)]
+        more = f" They disagree on {listed(vms.index[1:])} too." * (len(vms) > 1)
+        text = f"The inventory gives {vm_id!r} the {what} {shown[0]}, and {other} {shown[1]}.{more}"
+        yield Notice(f"{text} Export both again.", "conflicting_inputs")
+
+
+def _of_conflicts(estate: Estate) -> Iterator[Notice]:
+    vms = estate.vms
+    recent = vms[vms["silent_hours"] < HOURS_PER_DAY]
+    for size, tolerance in (("vcpus", 0.01), ("memory_gb", _MEMORY_TOLERANCE)):
+        ours, theirs = recent[f"listed_{size}"], recent[f"seen_{size}"].astype(float)
+        differ = (np.fmin(ours, theirs) > 0) & ((ours - theirs).abs() > tolerance * np.fmax(ours, theirs))
+        yield from _conflict(recent[differ], size, "the telemetry", (f"listed_{size}", f"seen_{size}"))
+    if estate.is_new:
+        return
+    yield from _conflict(disputed(vms), "host", "the telemetry", ("listed_host", "seen_host"))
+    placed = vms.assign(of_host=vms["host"].map(estate.hosts["listed_cluster"]).fillna("").astype(str))
+    named = (placed["listed_cluster"] != "") & (placed["of_host"] != "")
+    differ = named & (placed["listed_cluster"].str.casefold() != placed["of_host"].str.casefold())
+    differ &= placed["listed_cluster"] != placed["cluster"]
+    yield from _conflict(placed[differ], "cluster", "its host has", ("listed_cluster", "of_host"))
+    on_down = (vms["host"].map(estate.hosts["state"]) == "down") & (vms["role"] != "agent")
+    if on_down.any():
+        yield Notice(
+            f"{listed(vms['host'][on_down].unique())} is down, but holds {listed(vms.index[on_down])}. "
+            "The plan has room for them elsewhere, but no script can migrate them. Restart them there.",
+            "conflicting_inputs",
+        )
+
+
+def _of_words(estate: Estate) -> Iterator[Notice]:
+    vms, hosts = estate.vms, estate.hosts
+    if words := sorted(set(vms["unread_state"]) - {""}):
+        yield Notice(f"A VM in the state {listed(words)} is taken to run; write stopped for one that is off.")
+    for column in GROUPS:
+        members = Counter(name for groups in vms[column] for name in groups)
+        if lone := sorted(name for name, count in members.items() if count == 1):
+            yield Notice(f"A group of one VM has no effect; check the {column} {listed(lone)}.")
+    if estate.is_new:
+        if vms["host"].any():
+            yield Notice("Without --hosts, today's placement is not used; a new cluster is sized.")
+        return
+    if hosts["alone"].any():
+        names = listed(hosts.index[hosts["alone"]])
+        yield Notice(f"In no cluster, so no VM moves to or from it, or restarts if it fails: {names}.")
+    unclocked = hosts.index[hosts["core_mhz"].isna() & (hosts["state"] == "up")]
+    if len(unclocked) and hosts["core_mhz"].notna().any() and hosts["speed"].isna().all():
+        yield Notice(
+            f"No core_mhz is given for {listed(unclocked)}, so each counts as the slowest.", "unknown_size"
+        )
+    if hosts["cost_per_year"].gt(0).nunique() > 1:
+        yield Notice("Some hosts have no cost_per_year, so their clusters are planned for the fewest hosts.")
+
+
+def of_estate(estate: Estate, needs: Needs) -> list[Notice]:
+    return [
+        *_of_guesses(estate, needs),
+        *_of_doubts(estate, needs),
+        *_of_conflicts(estate),
+        *_of_words(estate),
+    ]
+
+
+def of_own_figures(hosts: pd.DataFrame) -> Iterator[Notice]:
+    """Compares the CPU use that an export states for a host with ours. From the rows of hosts.csv.
+
+    Platforms count that share of a host's cores, or of its threads, so each check takes the kinder one.
+    """
+    hosts = hosts.set_index("host")
+    stated, of_cores = (
+        hosts["cpu_usage_percent"] / 100,
+        hosts["capacity"] / hosts["cores"] / hosts["relative_speed"],
+    )
+    highest, usual = (
+        hosts["peak_before"] * of_cores,
+        hosts["mean_before"] * of_cores / hosts["threads_per_core"],
+    )
+    if len(names := hosts.index[stated > _LOAD_FACTOR * highest + _LOAD_POINTS]):
+        yield Notice(
+            f"By its own figure {names[0]!r} is {stated[names[0]]:.0%} busy, but the VMs known on it "
+            f"never passed {highest[names[0]]:.0%} of its cores. That holds for "
+            f"{counted(len(names), 'host')}. Check that no VM is missing, and the unit of the usage.",
+            "conflicting_inputs",
+        )
+    if len(names := hosts.index[stated < usual / 4 - _LOAD_POINTS / 2]):
+        yield Notice(
+            f"By its own figure {names[0]!r} is {stated[names[0]]:.0%} busy, where its VMs use "
+            f"{usual[names[0]]:.0%} on average. That holds for {counted(len(names), 'host')}; check sizes."
+        )

@@ -1,0 +1,83 @@
+"""What each VM counts as, and what it needs of a host."""
+
+import numpy as np
+import pandas as pd
+
+from protorail_jax.core import names as spelling
+from protorail_jax.core.fleet import HOURS_PER_DAY
+from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, window
+from protorail_jax.telemetry.trace import Trace
+
+LEAST_UNKNOWN_SHARE = 0.5  # of its vCPUs, that a VM without a history to go by is taken to use
+CAUTIOUS = ("silent", "short_history", "new")
+NO_ROOM = ("stopped", "template", "placeholder")
+
+
+def bases(trace: Trace, vms: pd.DataFrame, end: int, reserve_stopped: bool) -> pd.Series:
+    """By VM, what it counts as before the hour `end`: its "history", or one of CAUTIOUS or NO_ROOM."""
+    rows = vms["row"].to_numpy()
+    live, busy = window(trace.fleet.live, rows, end), window(trace.fleet.cpu, rows, end).any(axis=1)
+    recent, hours = live[:, -HOURS_PER_DAY:].any(axis=1), live.sum(axis=1)
+    off = vms["stopped"] | vms["role"].isin(NO_ROOM)
+    cases = {
+        "template": vms["role"] == "template",
+        "history": off & busy,
+        "new": off & reserve_stopped | ~off & (rows < 0) & (vms["host"] == ""),
+        "placeholder": vms["role"] == "placeholder",
+        "stopped": off,
+        "silent": ~recent,
+        "short_history": hours < HOURS_PER_DAY,
+    }
+    return pd.Series(np.select(list(cases.values()), list(cases), "history"), vms.index)
+
+
+def unknown_share(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int) -> float:
+    """The cautious figure: half of a VM's vCPUs, or what the known VMs used in their busiest hour."""
+    rows = vms["row"][basis == "history"].to_numpy()
+    cpu, vcpus = (window(series, rows, end) for series in (trace.fleet.cpu, trace.fleet.vcpus))
+    sizes = vcpus.sum(axis=0)
+    usual = sizes >= sizes.max(initial=0) / 2  # an hour with a few VMs says nothing of the fleet
+    busiest = ((cpu * vcpus).sum(axis=0) / sizes.clip(1e-6))[usual].max()
+    return float(np.ceil(100 * max(LEAST_UNKNOWN_SHARE, busiest) - 1e-3) / 100)
+
+
+def least_shares(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int, unknown: float) -> np.ndarray:
+    """[V] A VM with under a day of history also counts for at least the most that it used."""
+    rows = vms["row"].to_numpy()
+    is_short = window(trace.fleet.live, rows, end).sum(axis=1) < HOURS_PER_DAY
+    return basis.isin(CAUTIOUS).to_numpy() * np.maximum(
+        unknown, is_short * window(trace.fleet.cpu, rows, end).max(axis=1)
+    )
+
+
+def measured_speeds(
+    trace: Trace, vms: pd.DataFrame, hosts: pd.DataFrame, end: int, hours: int = WINDOW_HOURS
+) -> np.ndarray:
+    """[V, hours] the speed of the host on which each hour before `end` was measured.
+
+    Where the telemetry names no host of the table, that is today's. For a VM with none, it is the fastest.
+    """
+    speeds = hosts["relative_speed"]
+    if trace.core_mhz:  # usage in MHz became shares of this one speed, whatever the host
+        speeds = (speeds * trace.core_mhz / hosts["core_mhz"]).fillna(speeds)
+    today = vms["host"].map(speeds).fillna(speeds.max()).to_numpy(np.float32)[:, None]
+    if trace.measured_on is None or speeds.nunique() == 1:
+        return np.broadcast_to(today, (len(vms), hours))
+    named = pd.Series(trace.host_names).map(spelling.matched(trace.host_names, hosts.index)).map(speeds)
+    then = np.array([np.nan, *named], np.float32)[
+        window(trace.measured_on + 1, vms["row"].to_numpy(), end, hours)
+    ]
+    return np.where(np.isnan(then), today, then)
+
+
+def held_gb(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int) -> np.ndarray:
+    """[V] the memory that cannot be overcommitted: the most that a VM used, or else its reservation.
+
+    Where others have a measured use, a VM that has none, or too little history, holds all of its size.
+    """
+    fleet, rows, size = trace.fleet, vms["row"].to_numpy(), vms["memory_gb"].to_numpy()
+    shares = window(fleet.mem, rows, end)
+    sizes_then = window(fleet.memory_gb, rows, end)
+    used = np.minimum((shares * np.where(sizes_then > 0, sizes_then, size[:, None])).max(axis=1), size)
+    unmeasured = fleet.mem.any() & ((used == 0) | basis.isin(CAUTIOUS).to_numpy())
+    return np.maximum(np.where(unmeasured, size, used), vms["reserved_memory_gb"].to_numpy())

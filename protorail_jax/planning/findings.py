@@ -1,0 +1,150 @@
+"""A plan as tables: each host before and after, the placement, and the VMs that are too large."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.planner.consolidation import failover, rules, search
+from protorail_jax.planner.consolidation.cluster import Cluster
+from protorail_jax.planner.consolidation.layout import Layout
+from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of, totals, window
+from protorail_jax.planning import demand
+from protorail_jax.planning.estate import Estate, Needs
+from protorail_jax.planning.hosts import PRICES
+
+PEAK_HOURS, PEAK_VMS = 5, 3  # a host's busiest hours, and the VMs named for them
+SIZE_MARGIN = 1.25  # on a VM's highest use, before it is called too large
+_GIVEN = ("cluster", "cpus", "memory_gb", "cores", "threads_per_core", "capacity", "relative_speed", "state")
+_IF_GIVEN = ("core_mhz", "speed", "reserved_cores", "reserved_memory_gb", "groups")
+
+
+def keep_of(layout: Layout) -> np.ndarray:
+    """[H] A cluster that falls short of the goal keeps every host in service."""
+    cluster = layout.cluster
+    short = rules.broken(layout) or (layout.risk() > cluster.goal.risk and (cluster.vms.host >= 0).any())
+    keep = None if short else search.kept(layout, failover.MOST_LOSSES)
+    return layout.used | cluster.hosts.usable if keep is None else keep
+
+
+def hot_hours(
+    estate: Estate, cluster: Cluster, host: np.ndarray, hours: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """[H] the hot hours among the data's last `hours` with VMs at [V] `host`, and the hours that count."""
+    fleet, names = estate.trace.fleet, pd.Index(cluster.hosts.name)
+    agents = estate.vms[(estate.vms["role"] == "agent") & estate.vms["host"].isin(names)]
+    vms, everyone = (
+        pd.concat([estate.vms.loc[cluster.vms.name], agents]),
+        np.append(host, names.get_indexer(agents["host"])),
+    )
+    cpu, vcpus, live = (
+        window(each, vms["row"].to_numpy(), estate.hours, hours)
+        for each in (shares_of(fleet), fleet.vcpus, fleet.live)
+    )
+    cpu *= (vcpus * demand.measured_speeds(estate.trace, vms, estate.hosts, estate.hours, hours))[..., None]
+    hot = (
+        totals(cpu, everyone, len(names)).max(axis=2)
+        > (cluster.goal.hot_threshold * cluster.hosts.capacity)[:, None]
+    )
+    counts = totals(live[: len(host)], host, len(names)) > 0
+    return (hot & counts).sum(axis=1), counts.sum(axis=1)
+
+
+def behind_peaks(layout: Layout, host: int) -> str:
+    cluster, vms = layout.cluster, np.flatnonzero(layout.host == host)
+    load = np.where(np.isfinite(cluster.usage.age), layout.load[host], 0)
+    hours = np.argsort(-load.max(axis=0), kind="stable")[:PEAK_HOURS]
+    use = cluster.usage.cores[vms][:, load.argmax(axis=0)[hours], hours].sum(axis=1)
+    largest = [vm for vm in np.argsort(-use, kind="stable")[:PEAK_VMS] if use[vm] > 0]
+    return "; ".join(f"{cluster.vms.name[vms[vm]]} ({use[vm] / use.sum():.0%})" for vm in largest)
+
+
+def _state(layout: Layout, on: np.ndarray, when: str) -> dict[str, np.ndarray]:
+    """At today's load, without the growth. The hosts that are [H] `on` carry their agents."""
+    cluster, seen = layout.cluster, np.isfinite(layout.cluster.usage.age)
+    hosts, peaks = cluster.hosts, layout.load.max(axis=1)
+    memory_gb = totals(cluster.vms.memory_gb, layout.host, len(on)) + hosts.own_memory_gb
+    odds = cluster.usage.odds(peaks, cluster.goal.hot_threshold * hosts.capacity)
+    return {
+        f"risk_{when}": (layout.running > 0) * odds,
+        f"vms_{when}": layout.vms,
+        f"running_{when}": layout.running,
+        f"memory_{when}": on * memory_gb / hosts.memory_gb,
+        f"peak_{when}": on * peaks[:, seen].max(axis=1).clip(0) / hosts.capacity,
+        f"mean_{when}": on * layout.load[..., seen].mean(axis=(1, 2)).clip(0) / hosts.capacity,
+    }
+
+
+def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFrame:
+    cluster = after.cluster
+    before = Layout(cluster, cluster.vms.host)
+    hot, hours = hot_hours(estate, cluster, before.host, WINDOW_HOURS)
+    columns = {
+        "keep": keep,
+        **_state(before, before.used | cluster.hosts.usable, "before"),
+        **_state(after, keep, "after"),
+    }
+    table = pd.DataFrame(columns, pd.Index(cluster.hosts.name, dtype=str, name="host"))
+    table = table.assign(risk_grown=after.odds(), hot_hours_seen=hot, hours_seen=hours)
+    table["peak_vms"] = [behind_peaks(before, host) for host in range(len(table))]
+    if not estate.is_new:
+        return table
+    return table.join(estate.hosts.iloc[[0] * len(table)].set_axis(table.index).assign(cluster=cluster.name))[
+        keep
+    ]
+
+
+def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.ndarray]) -> pd.DataFrame:
+    """The rows of hosts.csv."""
+    table = pd.concat(_cluster_hosts(estate, *each) for each in zip(layouts, keeps, strict=True))
+    found = [name for name in table if name not in estate.hosts]
+    if not estate.is_new:  # with the hosts of clusters that have no VM
+        empty = dict.fromkeys(table, 0) | {"keep": False, "peak_vms": ""}
+        table = table.reindex(estate.hosts.index).fillna(empty).astype(table.dtypes).join(estate.hosts)
+    cases = [table["state"] != "up", ~table["keep"], table["running_after"] == 0]
+    table = table.assign(
+        role=np.select(cases, [table["state"], "freed", "spare"], "in use"),
+        keep=np.where(table["keep"], "yes", "no"),
+        maintenance=np.where(table["state"] == "maintenance", "yes", "no"),
+        groups=table["groups"].map(";".join),
+    )
+    given = [name for name in _IF_GIVEN if table[name].dropna().astype(bool).any()]
+    order = ["keep", "risk_before", "risk_after", "role", *_GIVEN[:3], *found, *_GIVEN[3:], "maintenance"]
+    return table[[*dict.fromkeys(order), *PRICES, *given, "cpu_usage_percent"]].round(6).reset_index()
+
+
+def placement_table(estate: Estate, layouts: Sequence[Layout], hosts: pd.DataFrame) -> pd.DataFrame:
+    """With the agents of the hosts that stay on. A VM that got no host has an empty one."""
+    parts = [
+        pd.DataFrame(
+            {"vm_id": each.cluster.vms.name, "host": np.append(each.cluster.hosts.name, "")[each.host]}
+        )
+        for each in layouts
+    ]
+    agents = estate.vms[
+        (estate.vms["role"] == "agent") & estate.vms["host"].isin(hosts["host"][hosts["keep"] == "yes"])
+    ]
+    return (
+        pd.concat([*parts, agents["host"].reset_index()]).astype(str).sort_values("vm_id", ignore_index=True)
+    )
+
+
+def oversized_table(estate: Estate, needs: Needs) -> pd.DataFrame:
+    """The VMs with a week of data whose highest use in all of it, with a margin, fits fewer vCPUs."""
+    fleet, vms = estate.trace.fleet, estate.vms
+    vms = vms[(needs.basis == "history") & ~vms["stopped"] & (vms["role"] == "")]
+    rows = vms["row"].to_numpy()
+    peak = (fleet.cpu[rows] * fleet.vcpus[rows]).max(axis=1, initial=0).astype(float)
+    enough = np.ceil(SIZE_MARGIN * peak).clip(1).astype(int)
+    table = pd.DataFrame({"vcpus": vms["vcpus"], "peak_cores": peak.round(2), "enough_vcpus": enough})
+    table = table[(enough < vms["vcpus"]) & (fleet.live[rows].sum(axis=1) >= HOURS_PER_WEEK)]
+    return table.iloc[
+        np.argsort((table["enough_vcpus"] - table["vcpus"]).to_numpy(), kind="stable")
+    ].reset_index()
+
+
+def mean_risk(hosts: pd.DataFrame, when: str) -> float | None:
+    """Over the hosts that run VMs, from the rows of hosts.csv."""
+    used = hosts["running_before" if when == "before" else "running_after"] > 0
+    return float(hosts[f"risk_{when}"][used].mean()) if used.any() else None

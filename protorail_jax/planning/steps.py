@@ -1,0 +1,66 @@
+"""The moves, one VM at a time, with the load after each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.planner.consolidation.layout import Layout
+from protorail_jax.planner.consolidation.usage import WINDOW_HOURS
+
+_COLUMNS = {"vm_id": str, "from_host": str, "to_host": str, "reason": str}
+_FIGURES = {"peak_after": float, "risk_after": float, "hosts_freed": int}
+
+
+class Steps(NamedTuple):
+    """Those of one cluster."""
+
+    table: pd.DataFrame
+    safe_hours: list[
+        int
+    ]  # of the week, in which no host was over the hot line after any step; 0 is Monday 00:00
+
+
+def steps_of(after: Layout, keep: np.ndarray, next_hour_of_week: int) -> Steps:
+    """Replays the moves on today's load. `next_hour_of_week` is that of the hour after the data."""
+    cluster, now = after.cluster, Layout(after.cluster, after.cluster.vms.host)
+    seen, capacity = np.isfinite(cluster.usage.age), cluster.hosts.capacity
+    line, names = cluster.goal.hot_threshold * capacity, [*cluster.hosts.name, ""]
+    peaks, to_free = now.load.max(axis=1), now.used & ~keep & cluster.hosts.usable
+    odds, was_hot, rows = cluster.usage.odds(peaks, line), np.zeros(WINDOW_HOURS, bool), []
+    for move in after.moves:
+        vms = cluster.members[move.unit]
+        tied = f"; moves as one of {len(vms)} VMs with affinity" * bool(
+            len(vms) > 1 and (move.origin != move.target).all()
+        )
+        for vm, origin in zip(
+            vms[move.origin != move.target], move.origin[move.origin != move.target], strict=True
+        ):
+            now.shift(vm, move.target)
+            changed = [host for host in (origin, move.target) if host >= 0]
+            peaks[changed] = now.load[changed].max(axis=1)
+            odds[changed] = cluster.usage.odds(peaks[changed], line[changed])
+            shares = (peaks / capacity[:, None])[now.used].max(axis=0)
+            was_hot |= shares > cluster.goal.hot_threshold
+            risk = odds[now.running > 0].sum() / max(np.count_nonzero(now.running), 1)
+            figures = shares[seen].max(), risk, (to_free & ~now.used).sum()
+            rows.append(
+                (cluster.vms.name[vm], names[origin], names[move.target], move.reason + tied, *figures)
+            )
+    hour_of_week = (next_hour_of_week + np.arange(-WINDOW_HOURS, 0)) % HOURS_PER_WEEK
+    safe = np.setdiff1d(hour_of_week[seen], hour_of_week[seen & was_hot])
+    table = pd.DataFrame(rows, columns=[*_COLUMNS, *_FIGURES]).astype(_COLUMNS | _FIGURES)
+    return Steps(table.assign(cluster=cluster.name), safe.tolist())
+
+
+def moves_table(steps: Sequence[Steps]) -> pd.DataFrame:
+    """The rows of moves.csv. Steps and freed hosts count on from one cluster to the next."""
+    tables, freed = [], 0
+    for table, _ in steps:
+        tables.append(table.assign(hosts_freed=table["hosts_freed"] + freed))
+        freed += table["hosts_freed"].iloc[-1] if len(table) else 0
+    table = pd.concat(tables, ignore_index=True).round(6)
+    table.insert(0, "step", np.arange(1, len(table) + 1))
+    return table
