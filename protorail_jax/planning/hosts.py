@@ -18,10 +18,18 @@ BORDERS = {  # from the widest, each with its headers
 MOST_CORES, MOST_MEMORY_GB = 2048, 32_768
 MOST_SPEED_RATIO = 10  # between two hosts of one table
 
-_STATE_HEADERS = ("state", "status", "connection_state", "power_state", "host_state", "host_status")
+_STATE_HEADERS = (
+    "state",
+    "status",
+    "connection_state",
+    "power_state",
+    "host_state",
+    "host_status",
+    "ha_state",
+)
 _STATE_WORDS = {  # the gravest first
     "down": "down disconnected notresponding offline notready unreachable failed poweredoff off standby "
-    "unknown",
+    "unknown fence gone",
     "maintenance": "maintenance inmaintenance drain draining drained cordoned readyschedulingdisabled",
     "quarantine": "quarantine quarantined disabled",
     "up": "up connected online enabled ready active running on poweredon ok healthy inservice",
@@ -43,7 +51,7 @@ _LOOKS_IF_ABSENT = {
 }
 
 
-def _sizes(table: TextTable, source: str) -> dict[str, pd.Series]:
+def _sizes(table: TextTable, source: str, is_down: np.ndarray) -> dict[str, pd.Series]:
     hyperthreading = table.flag("hyperthreading", "hyperthreading_active", "ht", "smt")
     sizes = {
         "cores": table.number("cores", units={"cores": 1}, most=MOST_CORES),
@@ -53,6 +61,8 @@ def _sizes(table: TextTable, source: str) -> dict[str, pd.Series]:
     for name, values in sizes.items():
         if values.isna().all() and not table.headers(name):
             raise InputError(f"{source} has no column {name}; add it.")
+        # A platform may not know the size of a host that is down, and the plan needs none.
+        sizes[name] = values = values.mask(is_down & ~(values >= 1), values[values >= 1].min())
         table.refuse(name, ~(values >= 1), "must be a number, at least 1.")
     reserved = {
         "reserved_cores": table.number("reserved_cores").fillna(0),
@@ -109,11 +119,12 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
         texts = texts.drop(columns="cluster")  # a plan's own hosts.csv leaves it empty for its one cluster
     table = TextTable(texts, path, "host", decimal)
     table.without_currency("cost_per_year")
+    states = _states(table)
     hosts = pd.DataFrame(
         {
-            **_sizes(table, path),
+            **_sizes(table, path, states == "down"),
             **_speeds(table),
-            "state": _states(table),
+            "state": states,
             **{
                 name: table.text(*names) if table.headers(*names) else None for name, names in BORDERS.items()
             },

@@ -173,6 +173,12 @@ def _check_plausible(hourly: Hourly, reading: Reading, source: str, vm_hours: in
         f"Usage is over {PLAUSIBLE_PEAK:.0%} of the vCPUs in {implausible:,} of {vm_hours:,} VM-hours, "
         f"up to {usage.max():,.0%} for {vm!r}."
     )
+    # A percentage does not rest on the size, so only a wrong unit makes it that high for long.
+    if reading.options.cpu_unit == "percent" and implausible > _NOTABLE_SHARE * vm_hours:
+        raise InputError(
+            f"{source}: {finding} --cpu_unit=percent is wrong; vCenter's API counts in hundredths of a "
+            "percent, which is --cpu_unit=hundredths."
+        )
     if implausible > _IMPOSSIBLE_SHARE * vm_hours:
         raise InputError(
             f"{source}: {finding} No VM can use that much; check the sizes and the unit (--cpu_unit)."

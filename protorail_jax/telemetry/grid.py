@@ -85,9 +85,12 @@ class Grid:
             watched = np.flatnonzero(vms < _WATCHED_VMS)
             self._watched = np.r_[self._watched, vms[watched] * _VM_APART + samples.seconds[watched]]
 
-    def step_seconds(self) -> int | None:
-        """The usual time between a VM's samples, judged from the first VMs."""
-        steps = np.diff(np.sort(self._watched))
+    def step_seconds(self, last_hours: int = MAX_DAYS * 24) -> int | None:
+        """The usual time between a VM's samples in the data's `last_hours`, judged from the first VMs."""
+        seconds = (self._watched + _VM_APART // 2) % _VM_APART
+        steps = np.diff(
+            np.sort(self._watched[seconds >= seconds.max(initial=0) - last_hours * SECONDS_PER_HOUR])
+        )
         steps = steps[(steps > 0) & (steps < _VM_APART // 2)]
         return int(statistics.median_low(steps.tolist())) if len(steps) else None
 

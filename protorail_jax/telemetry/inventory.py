@@ -10,7 +10,7 @@ import pyarrow as pa
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import cells, joining, sources, tables
 from protorail_jax.telemetry.facts import fact_table
-from protorail_jax.telemetry.formats import azure_public, rvtools
+from protorail_jax.telemetry.formats import azure_public, listings, rvtools
 from protorail_jax.telemetry.inventory_columns import HOST_NAMES, VM_NAMES, Names, in_our_units
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.rows import Block
@@ -87,8 +87,10 @@ def read_hosts(path: str | os.PathLike[str], flag: str = "hosts", decimal: str |
     for file in _files(str(path), flag, "vHost"):
         with sources.guarded(file.name):
             sheet = _sheet(file, HOST_NAMES, "vHost")
-            theirs = rvtools.HOST_NAMES if rvtools.lists_hosts(sheet) else {}
-            for block in _blocks(sheet, {**HOST_NAMES, **theirs}, extras=True):
+            theirs = (
+                rvtools.HOST_NAMES if rvtools.lists_hosts(sheet) else listings.names_in(sheet, listings.HOSTS)
+            )
+            for block in map(listings.converted, _blocks(sheet, {**HOST_NAMES, **theirs}, extras=True)):
                 parts.append(_texts(in_our_units(rvtools.converted(block), decimal)))
     return _named_rows(parts, "host", str(path), flag).to_pandas().fillna("").astype(str)
 
@@ -136,7 +138,7 @@ def _sheet(file: sources.File, names: Names, tab: str) -> Sheet:
     def score(row: Sequence[str]) -> int:
         return sum(not set(map(key, row)).isdisjoint(map(key, headers)) for headers in names.values())
 
-    return tables.sheets_of(file, score, title=tab)[0]
+    return tables.sheets_of(file, score, titles=(tab, listings.TITLES.get(tab, "")))[0]
 
 
 def _blocks(sheet: Sheet, names: Names, extras: bool) -> Iterator[Block]:
@@ -172,8 +174,8 @@ def _vms(
                 as_text = pa.schema(dict.fromkeys(table.column_names, pa.string()))
                 return table.cast(as_text) if extras else table, templates[0]
             sheet = _sheet(file, VM_NAMES, "vInfo")
-            theirs = rvtools.VM_NAMES if rvtools.lists_vms(sheet) else {}
-            for block in _blocks(sheet, {**VM_NAMES, **theirs}, extras):
+            theirs = rvtools.VM_NAMES if rvtools.lists_vms(sheet) else listings.names_in(sheet, listings.VMS)
+            for block in map(listings.converted, _blocks(sheet, {**VM_NAMES, **theirs}, extras)):
                 is_template = rvtools.is_template(block)
                 part = convert(in_our_units(rvtools.converted(block), decimal))
                 parts.append(part.filter(~is_template))

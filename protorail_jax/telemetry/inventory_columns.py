@@ -55,7 +55,7 @@ HOST_NAMES: Names = {
 }
 
 
-def _holding(column: Column, values: np.ndarray) -> Column:
+def holding(column: Column, values: np.ndarray) -> Column:
     return column._replace(cells=pa.array(values, from_pandas=True))
 
 
@@ -67,7 +67,7 @@ def _memory_gb(block: Block, decimal: str | None) -> Column | None:
                 grouped = pc.match_substring_regex(text, r"^\D*\d{1,3}[.,]\d{3}(\D|$)")
                 text = pc.if_else(grouped, pc.replace_substring_regex(text, r"[.,](\d{3})", r"\1"), text)
             units, numbers = (f"{name[-2]}b", f"{name[-2]}ib"), cells.Numbers(None if gib < 1 else decimal)
-            return _holding(column, gib * numbers.read(column._replace(cells=text), units)[0])
+            return holding(column, gib * numbers.read(column._replace(cells=text), units)[0])
     if column := block.get("memory_with_unit"):
         has_unit = pc.match_substring_regex(cells.decoded(column.cells).cast(pa.string()), r"(?i)[bi]\s*$")
         bare = ~cells.mask(has_unit) & ~cells.is_blank(column.cells)
@@ -79,7 +79,7 @@ def _product(*columns: Column | None) -> Column:
     """An empty cell counts as 1, but for the first column."""
     first, *others = filter(None, columns)
     counts = [cells.Numbers(None).read(column, ("cores",), small=True)[0] for column in (first, *others)]
-    return _holding(first, counts[0] * np.nan_to_num(counts[1:], nan=1).prod(axis=0))
+    return holding(first, counts[0] * np.nan_to_num(counts[1:], nan=1).prod(axis=0))
 
 
 def in_our_units(block: Block, decimal: str | None) -> Block:

@@ -1,6 +1,7 @@
 """Which row of the inventory is which VM: by the platform's unique id where both have it, else by name."""
 
 import collections
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from protorail_jax.telemetry.samples import Reading
 
 NAME = "name as listed"  # the column beside vm_id, which is longer if VMs share a name
 _SCOPES = ("cluster", "vi_sdk_server", "host")
+_PROXMOX_KIND = re.compile("^(qemu|lxc)/")  # a guest's number is unique without it
 _Row = dict[str, Any]
 
 
@@ -81,7 +83,8 @@ def _owners(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], readin
     names = {vm_id: reading.short_names.get(vm.series.name, vm.series)[0] for vm_id, vm in vms.items()}
     rows, rows_by_key = _identifying(table), collections.defaultdict(set)
     for index, row in enumerate(rows):
-        for key in filter(None, (row["vm_id"], *_names(row), _unique_id(row.get("unique_id")))):
+        unique_id = _unique_id(row.get("unique_id"))
+        for key in filter(None, (row["vm_id"], *_names(row), unique_id, _PROXMOX_KIND.sub("", unique_id))):
             rows_by_key[key].add(index)
     users, claims = collections.Counter(names.values()), []
     places = {vm.series.place for vm in vms.values()} - {""}

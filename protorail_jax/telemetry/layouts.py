@@ -13,6 +13,7 @@ from protorail_jax.telemetry.formats import (
     cloudwatch,
     documents,
     panels,
+    proxmox,
     query_range,
     vsphere,
 )
@@ -47,7 +48,12 @@ def read_file(file: File, reading: Reading) -> Iterator[Samples]:
 def _json(file: File, reading: Reading) -> Iterator[Samples]:
     found, product, place = False, azure_monitor.NAME, reading.file or file.name
     try:
-        for number, answer in enumerate(documents.objects(file)):
+        answers = list(documents.objects(file))
+        if answers and proxmox.is_point(answers[0]):
+            product = proxmox.NAME
+            yield from proxmox.read(answers, file, reading)
+            return
+        for number, answer in enumerate(answers):
             reader = (
                 cloudwatch
                 if cloudwatch.is_answer(answer)
@@ -68,7 +74,7 @@ def _json(file: File, reading: Reading) -> Iterator[Samples]:
     if not found:
         raise NotTelemetry(
             f"{file.name} is JSON, but not Azure Monitor's answer for 'Percentage CPU', nor CloudWatch's for "
-            "CPUUtilization, nor one of query_range with data; save it as CSV."
+            "CPUUtilization, nor one of query_range with data, nor Proxmox's rrddata; save it as CSV."
         )
 
 

@@ -150,7 +150,9 @@ def _fold(
     hourly.core_mhz = reading.core_mhz
     step_seconds = grid.step_seconds()
     minutes = round((step_seconds or SECONDS_PER_HOUR) / 60)
-    own_step = max(step for step in STEPS if step <= max(minutes, STEPS[0]))
+    # Platforms keep their newest samples finer than the rest.
+    finest = min(minutes, round((grid.step_seconds(HOURS_PER_DAY) or SECONDS_PER_HOUR) / 60))
+    own_step = max(step for step in STEPS if step <= max(finest, STEPS[0]))
     step = options.step_minutes or own_step
     if step < own_step:
         reading.warn(f"The samples are coarser than --step_minutes={step}, so each fills several slots.")

@@ -30,7 +30,9 @@ class DataOptions(Options):
     )
     columns: tuple[str, ...] = option((), "Your names for the columns, such as vm_id=Server,cpu_peak=Load")
     cpu_unit: str | None = option(
-        None, "The unit of usage, where the data does not say", choices=("share", "percent", "cores", "mhz")
+        None,
+        "The unit of usage, where the data does not say",
+        choices=("share", "percent", "hundredths", "cores", "mhz"),
     )
     core_mhz: float | None = option(
         None, "The clock speed of a core, for usage in MHz", at_least=100, at_most=20_000

@@ -43,7 +43,9 @@ class Rows:
         self.numbers = cells.Numbers(reading.options.decimal)
         self._reading = reading
         self._times = times or Times(reading)
-        self._unit = unit if unit in ("share", "percent", "mhz") else reading.options.cpu_unit or unit
+        self._unit = (
+            unit if unit in ("share", "percent", "hundredths", "mhz") else reading.options.cpu_unit or unit
+        )
 
     def keep(self, block: Block, keep: np.ndarray, reason: str, *, expected: bool = False) -> Block:
         """Drops the other rows, on the record."""
@@ -118,7 +120,8 @@ class Rows:
                     f"{column.place(0)}: some files are in cores and others are not; read them apart."
                 )
             self._reading.in_cores = unit == "cores"
-        return _shares(values, (signed > 0) | (unit == "percent"))
+        values = np.where(signed, values, values / 100) if unit == "hundredths" else values
+        return _shares(values, (signed > 0) | (unit in ("percent", "hundredths")))
 
     def _cores(self, column: Column, unit: str) -> np.ndarray:
         if (speed := self._reading.options.core_mhz) is None:

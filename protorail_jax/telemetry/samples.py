@@ -15,6 +15,7 @@ from protorail_jax.telemetry.options import STEPS, DataOptions
 MEASURES = ("cpu_peak", "vcpus", "memory_gb", "mem_peak", "net_kbps", "replicas", "mean_minutes")
 LABELS = ("service", "cluster", "host")
 SECONDS_PER_HOUR = 3600
+BYTES_PER_GIB = 2**30
 BATCH_ROWS = 1 << 19
 UNKNOWN = np.float32(-1)  # below every real value, so that a maximum ignores it
 # Hypervisors report up to about twice a VM's size. Beyond this share, the unit is probably wrong.

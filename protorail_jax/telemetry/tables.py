@@ -1,4 +1,4 @@
-"""Opens a file as a table, whatever its name says: Parquet, xlsx or CSV."""
+"""Opens a file as a table, whatever its name says: Parquet, xlsx, a JSON list or CSV."""
 
 import itertools
 import warnings
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry.delimited import HEADER_SEARCH_ROWS, HeaderScore, csv_sheet, header_among
+from protorail_jax.telemetry.formats import documents
 from protorail_jax.telemetry.sheets import Column, Sheet, key, parquet_sheet
 from protorail_jax.telemetry.sources import ZIP, File
 
@@ -17,21 +18,35 @@ _WORKBOOK_ROWS = 1 << 16
 _CONVINCING_SCORE = 3
 
 
-def sheets_of(file: File, score: HeaderScore, *, every: bool = False, title: str = "") -> list[Sheet]:
-    """The file's table; of a workbook, the sheet of this `title`, else the best fitting or `every` one."""
+def sheets_of(
+    file: File, score: HeaderScore, *, every: bool = False, titles: Sequence[str] = ()
+) -> list[Sheet]:
+    """The file's table; of a workbook, a sheet with one of the `titles`, else the best or `every` one."""
     head = file.head(4)
     if head == b"PAR1":
         return [parquet_sheet(file.name, file.stream)]
     if head == ZIP:
-        sheets = list(_workbook(file, score, title))
+        sheets = list(_workbook(file, score, titles))
         if not sheets:
             raise InputError(f"{file.name} is empty; export the data again.")
         best = max(score(sheet.header) for sheet in sheets)
         return [sheet for sheet in sheets if every or score(sheet.header) >= min(best, _CONVINCING_SCORE)]
-    return [csv_sheet(file, score)]
+    return [_json_sheet(file) if file.is_json else csv_sheet(file, score)]
 
 
-def _workbook(file: File, score: HeaderScore, title: str) -> Iterator[Sheet]:
+def _json_sheet(file: File) -> Sheet:
+    """A row for each object, and a column for each field that any has."""
+    records = list(documents.objects(file))
+    header = tuple(dict.fromkeys(itertools.chain.from_iterable(records)))
+    rows = ([_json_text(record.get(name)) for name in header] for record in records)
+    return _sheet(file.name, header, rows, 1)
+
+
+def _json_text(value: Any) -> str:
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _workbook(file: File, score: HeaderScore, titles: Sequence[str]) -> Iterator[Sheet]:
     import openpyxl
 
     try:
@@ -39,7 +54,10 @@ def _workbook(file: File, score: HeaderScore, title: str) -> Iterator[Sheet]:
             book = openpyxl.load_workbook(file.stream, read_only=True, data_only=True)
     except (KeyError, ValueError, TypeError, SyntaxError, RuntimeError):
         raise InputError(f"{file.name} is a damaged workbook; save it again, or as CSV.") from None
-    for page in [page for page in book.worksheets if key(page.title) == key(title) != ""] or book.worksheets:
+    titled = (
+        page for title in filter(None, titles) for page in book.worksheets if key(page.title) == key(title)
+    )
+    for page in list(titled) or book.worksheets:
         name = f"{file.name}, sheet {page.title!r}"
         rows = _rows(name, page)
         head = list(itertools.islice(rows, HEADER_SEARCH_ROWS))

@@ -43,7 +43,7 @@ def test_rows_in_any_order_and_batches_become_hourly_peaks(rows, batch_rows):
     frame["timestamp"] = frame.timestamp.dt.round("s")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sheets, "BATCH_ROWS", batch_rows)
-        trace, audit = read(frame)
+        trace, audit = read(frame, step_minutes=60)
     expected = frame.assign(timestamp=frame.timestamp.dt.floor("h"), cpu_peak=frame.cpu_peak.clip(upper=1))
     expected = expected.groupby(["vm_id", "timestamp"], as_index=False).max()
     assert to_table(trace).to_numpy().tolist() == expected.to_numpy().tolist()

@@ -1,4 +1,6 @@
 # OpenStack: needs an administrator's credentials. Hosts are the names of the compute services.
+# A listing has the hypervisors' names, which may add a domain to those.
+domain=
 compute() { openstack --os-compute-api-version 2.56 server "$@"; }
 field() { compute show -f value -c "$1" -- "${id:-$vm}"; }
 
@@ -8,6 +10,9 @@ locate() {
     id=$(compute list --all-projects "--instance-name=${BASH_REMATCH[2]}" -f value -c ID) || fail "it cannot be read"
   fi
   host=$(field OS-EXT-SRV-ATTR:host) || fail "it was not found; give its UUID as unique_id in --inventory"
+  for name in "${from:-}" "$to"; do
+    if [[ $name == "$host".* ]]; then domain=${name#"$host"}; fi
+  done
 }
 
 settled() {
@@ -20,7 +25,7 @@ migrate() {
   await settled
   local live=--live-migration
   if [[ $status == SHUTOFF ]]; then live=; fi
-  compute migrate $live "--host=$to" -- "${id:-$vm}" || fail "the migration was refused"
+  compute migrate $live "--host=${to%"$domain"}" -- "${id:-$vm}" || fail "the migration was refused"
   await settled
   if [[ $status == VERIFY_RESIZE ]]; then
     compute migration confirm -- "${id:-$vm}" || fail "the cold migration was not confirmed"
@@ -30,4 +35,4 @@ migrate() {
 
 confirmed() { settled && [[ $status != VERIFY_RESIZE ]]; }
 
-residents() { compute list --all-projects "--host=$1" -f value -c ID -c Name; }
+residents() { compute list --all-projects "--host=${1%"$domain"}" -f value -c ID -c Name; }

@@ -58,3 +58,9 @@ def failure(options: SourceOptions, error: Exception) -> InputError:
         f"The connection to {options.source} failed ({cause[-300:]}). Nothing was changed; check the address "
         "and run again."
     )
+
+
+def by_status(options: SourceOptions, status: int | None, error: Exception, needed: str) -> InputError:
+    """For an HTTP request that failed. `needed` names the privileges that the account should have."""
+    refusals = {401: wrong_password(options), 403: missing_privilege(options, needed)}
+    return refusals.get(status or 0) or failure(options, error)

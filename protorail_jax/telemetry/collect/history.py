@@ -22,7 +22,7 @@ SCHEMA = pa.schema(
     | {"sample_minutes": pa.int32()},
     {tidy.ORIGIN_KEY: tidy.MEASURED},
 )
-_DAY_FILES = "????-??-??.parquet"
+DAY_FILES = "????-??-??.parquet"
 
 
 def _seconds(rows: pd.DataFrame) -> np.ndarray:
@@ -48,7 +48,7 @@ class History:
         self._taken = set(self._ids.values())
         self._misnamed: set[str] = set()  # names of files
         self.ends: dict[str, int] = {}  # by unique id: the second at which its last sample ends
-        for path in sorted(folder.glob(_DAY_FILES)):
+        for path in sorted(folder.glob(DAY_FILES)):
             rows = _read(path, ["vm_id", "unique_id", "timestamp", "sample_minutes"])
             rows["end"] = _seconds(rows) + _row_seconds(rows)
             ends = rows.groupby(["unique_id", "vm_id"], observed=True)["end"].max()
@@ -85,7 +85,7 @@ class History:
     def merge(self, draft: Path) -> int:
         """Adds what `spool` wrote, a whole day at a time. Gives the number of rows that are new."""
         added = 0
-        for name in sorted({path.name for path in draft.glob(_DAY_FILES)} | self._misnamed):
+        for name in sorted({path.name for path in draft.glob(DAY_FILES)} | self._misnamed):
             found = {new: folder / name for new, folder in ((False, self._folder), (True, draft))}
             rows = _finest(
                 pd.concat([_read(path).assign(new=new) for new, path in found.items() if path.exists()])

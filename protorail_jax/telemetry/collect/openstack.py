@@ -54,11 +54,7 @@ def connected(options: SourceOptions) -> Iterator["Cloud"]:
         raise InputError(f"{options.source} is not set up ({error}); check clouds.yaml.") from None
     except (openstack.exceptions.SDKException, keystoneauth1.exceptions.ClientException) as error:
         status = getattr(error, "status_code", None) or getattr(error, "http_status", None)
-        if status == 401:
-            raise access.wrong_password(options) from None
-        if status == 403:
-            raise access.missing_privilege(options, _PRIVILEGE) from None
-        raise access.failure(options, error) from None
+        raise access.by_status(options, status, error, _PRIVILEGE) from None
 
 
 class Cloud:
@@ -152,7 +148,7 @@ def _host(hypervisor: Json, cloud: str, region: str, zones: dict[str, str]) -> H
     """It is named as its compute service is, since a migration takes that name."""
     name, topology = hypervisor["service"]["host"], (hypervisor["cpu_info"] or {}).get("topology", {})
     threads = topology.get("threads") or 1
-    state = "up" if hypervisor["status"] == "enabled" else "quarantine"  # it keeps its VMs, and takes none
+    state = "up" if hypervisor["status"] == "enabled" else "quarantine"
     return Host(
         name,
         cores=hypervisor["vcpus"] / threads,

@@ -17,19 +17,19 @@ from protorail_jax.core.progress import Progress
 from protorail_jax.telemetry.collect import access
 from protorail_jax.telemetry.collect.options import SourceOptions
 from protorail_jax.telemetry.collect.records import (
-    BYTES_PER_GIB,
     HISTORY_SECONDS,
     Host,
     Inventory,
     Vm,
     unread,
 )
+from protorail_jax.telemetry.formats.documents import Json
+from protorail_jax.telemetry.formats.proxmox import SLOT_SECONDS, history
+from protorail_jax.telemetry.samples import BYTES_PER_GIB
 
-Json = dict[str, Any]
 _PRIVILEGE = "the role PVEAuditor on /, propagated; so does an API token that has privileges of its own"
 _NEEDED = {"/nodes": "Sys.Audit", "/vms": "VM.Audit", "/storage": "Datastore.Audit"}
-_LONGEST_SECONDS = 3 * 3600  # maxima over longer times add up to far more than a host ever carried
-_SLOT_SECONDS = 300
+_LONGEST_MINUTES = 180  # maxima over longer times add up to far more than a host ever carried
 _BATCH_GUESTS = 100
 _DISK = re.compile(r"(ide|sata|scsi|virtio|efidisk|tpmstate|unused|mp)\d+|rootfs")
 _DEVICE = re.compile(r"(hostpci|usb|dev|virtiofs)\d+")
@@ -53,11 +53,7 @@ def connected(options: SourceOptions) -> Iterator["Cluster"]:
         raise access.wrong_password(options) from None
     except (ResourceException, requests.RequestException) as error:
         status = getattr(error, "status_code", None)
-        if status == 401:
-            raise access.wrong_password(options) from None
-        if status == 403:
-            raise access.missing_privilege(options, _PRIVILEGE) from None
-        raise access.failure(options, error) from None
+        raise access.by_status(options, status, error, _PRIVILEGE) from None
 
 
 class Cluster:
@@ -107,7 +103,7 @@ class Cluster:
             else:
                 vm.tied_by = "its settings could not be read"
         failed = [vm.vm_id for vm in vms if vm.tied_by == "its settings could not be read"]
-        self.notices += unread("the settings and history of these guests, which stay where they are", failed)
+        self.notices += unread("the settings and history of these guests", failed)
         self._add_rules(
             {vm.unique_id.replace("qemu/", "vm:").replace("lxc/", "ct:"): vm for vm in vms}, online
         )
@@ -165,8 +161,12 @@ class Cluster:
                     if not (points := self._of_guest(vm, "rrddata", timeframe=timeframe, cf="MAX")):
                         failed += [vm.vm_id] * (timeframe == "day" and vm.state == "running")
                         break
-                    parts.append(_samples(points, start).assign(unique_id=vm.unique_id))
-                    if points[0]["time"] <= start + _SLOT_SECONDS:
+                    samples = history(points).assign(unique_id=vm.unique_id)
+                    minutes = samples["sample_minutes"]
+                    parts.append(
+                        samples[(samples["seconds"] + 60 * minutes > start) & (minutes <= _LONGEST_MINUTES)]
+                    )
+                    if points[0]["time"] <= start + SLOT_SECONDS:
                         break
             if parts:
                 yield pd.concat(parts)
@@ -210,24 +210,3 @@ def _add_ties(vm: Vm, config: Json, storages: dict[str, set[str]], bridges: dict
             vm.tied_by = "a device of its host"
         elif re.fullmatch(r"net\d+", key) and "bridge" in settings:
             vm.needs(bridges[settings["bridge"]])
-
-
-def _samples(points: list[Json], since: int) -> pd.DataFrame:
-    """A point is stamped with its end, and holds the highest minute's mean. Minutes become slots of five."""
-    table = pd.DataFrame(points).reindex(columns=["time", "cpu", "maxcpu", "mem", "memhost", "maxmem"])
-    step = table["time"].diff().bfill()  # it changes where the history from before an upgrade ends
-    length = step.clip(lower=_SLOT_SECONDS)
-    samples = pd.DataFrame(
-        {
-            "seconds": (table["time"] - step) // length * length,
-            "sample_minutes": length // 60,
-            "cpu_peak": table["cpu"],
-            "vcpus": table["maxcpu"].round(2),
-            "memory_gb": table["maxmem"] / BYTES_PER_GIB,
-            "mem_peak": table[["mem", "memhost"]].max(axis=1) / table["maxmem"],
-        }
-    )
-    ended = samples["seconds"] + length
-    kept = (ended > since) & (ended <= table["time"].max()) & step.between(1, _LONGEST_SECONDS)
-    samples = samples[kept & (table["mem"] > 0)].astype({"seconds": int, "sample_minutes": int})
-    return samples.groupby(["seconds", "sample_minutes"], as_index=False).mean()

@@ -20,14 +20,13 @@ from protorail_jax.core.progress import Progress
 from protorail_jax.telemetry.collect import access
 from protorail_jax.telemetry.collect.options import SourceOptions
 from protorail_jax.telemetry.collect.records import (
-    BYTES_PER_GIB,
     HISTORY_SECONDS,
     Host,
     Inventory,
     Vm,
     unread,
 )
-from protorail_jax.telemetry.samples import FINE_MINUTES
+from protorail_jax.telemetry.samples import BYTES_PER_GIB, FINE_MINUTES
 
 Properties = dict[str, Any]
 _PRIVILEGE = "the role Read-only on the vCenter itself, propagated to its children"

@@ -35,8 +35,8 @@ def objects(file: File) -> Iterator[Json]:
 def _objects_in(node: Any) -> Iterator[Json]:
     for item in node if isinstance(node, list) else ():
         yield from _objects_in(item)
-    if isinstance(node, dict):
-        yield node
+    if isinstance(node, dict):  # Proxmox's API wraps its lists so
+        yield from _objects_in(node["data"]) if list(node) == ["data"] else [node]
 
 
 def block(

@@ -1,5 +1,6 @@
 """A saved answer of Prometheus' `query_range`, with a series for each VM."""
 
+import re
 from collections.abc import Iterator
 
 from protorail_jax.core.errors import InputError
@@ -10,6 +11,7 @@ from protorail_jax.telemetry.samples import Reading, Samples
 from protorail_jax.telemetry.sources import File
 
 NAME = "Prometheus"
+_IN_HUNDREDTHS = re.compile("^vmware_(vm|host)_cpu_usage_(average|maximum)$")  # vCenter's raw counter
 
 
 def is_answer(answer: Json) -> bool:
@@ -29,8 +31,14 @@ def read(answer: Json, file: File, reading: Reading) -> Iterator[Samples]:
         labels = series["metric"]
         if labels.get("__name__", "").endswith("_total"):
             raise InputError(f"{file.name} holds the counter {labels['__name__']!r}; ask for its rate().")
+        unit = "hundredths" if _IN_HUNDREDTHS.search(labels.get("__name__", "")) else None
+        if unit and reading.options.cpu_unit not in (None, unit):
+            raise InputError(
+                f"{file.name} holds {labels['__name__']!r}, which is in hundredths of a percent; leave out "
+                "--cpu_unit, or pass --cpu_unit=hundredths."
+            )
         names = by_own_labels(labels, reading.options.id_labels)._asdict()
         del names["unique_id"]
         times = ("time", [time for time, _ in series["values"]])
         usage = ("value", [None if "Inf" in str(value) else value for _, value in series["values"]])
-        yield Rows(reading, None).samples(block(file, times, usage, **names))
+        yield Rows(reading, unit).samples(block(file, times, usage, **names))

@@ -30,7 +30,7 @@ _WANTED = {
     "instance": (r"^$", "one core, not the whole VM"),
     "entity_id": (r"^$|VirtualMachine|^vm-", "not a VM"),
 }
-_SERVER = r"(?i)^/VIServer=(?:[^/]*@)?(?P<server>[^/:@]+)"
+SERVER = r"(?i)^/VIServer=(?:[^/]*@)?(?P<server>[^/:@]+)"
 
 
 def is_header(row: Sequence[str]) -> bool:
@@ -51,7 +51,7 @@ def read(sheet: Sheet, reading: Reading) -> Iterator[Samples]:
                 wanted = cells.mask(pc.match_substring_regex(_text(block[name]), pattern, ignore_case=True))
                 block = rows.keep(block, wanted, reason, expected=True)
         if "place" in block:
-            servers = pc.extract_regex(_text(block["place"]), _SERVER).flatten()[0]
+            servers = pc.extract_regex(_text(block["place"]), SERVER).flatten()[0]
             block["place"] = block["place"]._replace(cells=pc.utf8_lower(servers))
         if "entity_id" in block:
             block["vm_id"] = block["vm_id"]._replace(cells=_full_names(block, reading))

@@ -15,10 +15,17 @@ from protorail_jax.telemetry.prometheus.naming import OWNERS, Identity, Known, L
 from protorail_jax.telemetry.prometheus.presets import PRESETS, Preset, info_query, matchers, resolve
 from protorail_jax.telemetry.prometheus.ranges import CHUNK_HOURS, Ranges, Series, over_step
 from protorail_jax.telemetry.rows import NEEDS_SPEED
-from protorail_jax.telemetry.samples import LABELS, SECONDS_PER_HOUR, Reading, Samples, clock, texts
+from protorail_jax.telemetry.samples import (
+    BYTES_PER_GIB,
+    LABELS,
+    SECONDS_PER_HOUR,
+    Reading,
+    Samples,
+    clock,
+    texts,
+)
 
 DEFAULT_DAYS = 28
-_BYTES_PER_GIB = 2**30
 
 _Named = list[tuple[Identity, Series]]
 
@@ -73,7 +80,9 @@ class _Scan:
                 self._known[info.key(series.labels)] = series.labels
         usage = [(self._identity(series.labels), series) for series in answer]
         yield self._samples(
-            usage, "cpu_peak", {"percent": 100, "mhz": options.core_mhz}.get(preset.unit) or 1
+            usage,
+            "cpu_peak",
+            {"percent": 100, "hundredths": 10_000, "mhz": options.core_mhz}.get(preset.unit) or 1,
         )
         if (
             step == SECONDS_PER_HOUR
@@ -84,7 +93,7 @@ class _Scan:
             self._measure_overstatement(answer, hours)
         for measure, query, divisor in (
             ("vcpus", preset.vcpus, 1),
-            ("memory_gb", preset.memory_bytes, _BYTES_PER_GIB),
+            ("memory_gb", preset.memory_bytes, BYTES_PER_GIB),
         ):
             facts = self._query(over_step("max", query), hours) if query else []
             if sizes := self._beside(usage, facts, own_query=query == options.vcpus_query):
@@ -122,7 +131,7 @@ class _Scan:
                 state="template" if series.labels.get("template") == "1" else state,
                 movable=not unmovable.get(identity),
                 vcpus=vcpus.get(identity, 0),
-                memory_gb=memory.get(identity, 0) / _BYTES_PER_GIB,
+                memory_gb=memory.get(identity, 0) / BYTES_PER_GIB,
                 unique_id=identity.unique_id or "",
             )
 
