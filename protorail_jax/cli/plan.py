@@ -8,6 +8,7 @@ from protorail_jax.core.errors import UnsafeError
 from protorail_jax.jobs.settings import PlanSettings
 
 EVERYDAY = (
+    "estate",
     "data",
     "preset",
     "inventory",
@@ -21,7 +22,7 @@ EVERYDAY = (
     "format",
     "allow",
 )
-EXAMPLE = "protorail plan --data=fleet.parquet --inventory=vms.csv --hosts=hosts.csv --out=runs/plan"
+EXAMPLE = "protorail plan --estate=estate --out=runs/plan"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,19 @@ from protorail_jax.jobs.settings import Listener, PlanSettings
 from protorail_jax.kitl import standing
 from protorail_jax.planner.consolidation import search
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of
-from protorail_jax.planning import checks, demand, findings, scripts, steps, verdict, what_ifs
+from protorail_jax.planning import (
+    advice,
+    allocation,
+    checks,
+    coarse,
+    collected,
+    demand,
+    findings,
+    scripts,
+    steps,
+    verdict,
+    what_ifs,
+)
 from protorail_jax.planning.capacity import with_capacity
 from protorail_jax.planning.estate import Estate, Needs, clusters_of, estate_of, needs_of, synthetic_estate
 from protorail_jax.planning.evidence import evidence
@@ -30,32 +42,82 @@ from protorail_jax.planning.verdict import Facts
 from protorail_jax.planning.vms import vms_of
 from protorail_jax.report import plan_wording
 from protorail_jax.telemetry import freshness, tidy
+from protorail_jax.telemetry.collect.folder import Manifest
+from protorail_jax.telemetry.options import DataOptions
+from protorail_jax.telemetry.trace import Trace
 
 FORMAT_VERSION = 2  # of the plan's folder
 _MOST_OVER = 2  # times the budget, and times its own estimate, that a plan may have been in the last week
 
 
-def _estate(settings: PlanSettings, table: pd.DataFrame | None) -> tuple[Estate, list[Notice]]:
-    data, options = settings.data, settings.plan
-    built_in = table is None and not data.data
-    if built_in and data.inventory:
-        raise InputError("--inventory lists your VMs, but there is no --data with their usage; add it.")
-    if data.vm_share < 1:
-        raise InputError("--vm_share would leave out load that the hosts carry; plan with all VMs.")
-    advice = standing.read(settings.advice.advice, data)
-    hosts = hosts_of(options.hosts, "hosts", data.decimal) if options.hosts else None
-    if built_in:
+def _trace(data: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, list[Notice]]:
+    if table is None and not data.data:
+        if data.inventory:
+            return allocation.no_usage(Path(data.inventory).name), []
         data = dataclasses.replace(data, step_minutes=data.step_minutes or 5)
     hourly, audit = read_hourly(data, table)
-    notices = [*audit.notices, *freshness.drop_stray_rows(hourly)]
+    notices = coarse.allow_for_means(hourly, [*audit.notices, *freshness.drop_stray_rows(hourly)])
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
-    vms = vms_of(trace, data)
-    if built_in and hosts is None and not options.sizes_a_host:
+    return trace, notices + freshness.staleness(trace)
+
+
+def _estate(
+    settings: PlanSettings, table: pd.DataFrame | None, manifest: Manifest | None
+) -> tuple[Estate, list[Notice]]:
+    data, options = settings.data, settings.plan
+    no_data = table is None and not data.data
+    if data.vm_share < 1:
+        raise InputError("--vm_share would leave out load that the hosts carry; plan with all VMs.")
+    if no_data and data.inventory and not options.hosts:  # a workbook or a listing has the hosts too
+        if Path(data.inventory).suffix.lower() == ".csv":
+            raise InputError("--inventory lists your VMs, but there is no --data or --hosts; add them.")
+        options = dataclasses.replace(options, hosts=data.inventory)
+    rows = standing.read(settings.advice.advice, data)
+    hosts = hosts_of(options.hosts, "hosts", data.decimal) if options.hosts else None
+    trace, notices = _trace(data, table)
+    trace = dataclasses.replace(trace, source=manifest.source) if manifest else trace
+    vms = vms_of(trace, data, is_current=manifest is not None)
+    if no_data and hosts is None and not options.sizes_a_host:
         estate = synthetic_estate(trace, vms, options)
     else:
         estate = estate_of(trace, vms, hosts, options)
-    standing.check(votes := standing.votes_of(advice, trace), ())
-    return dataclasses.replace(estate, advice=votes), notices + freshness.staleness(trace)
+    if manifest:
+        estate, bound = collected.with_bound_vms_noted(estate)
+        notices += [*manifest.notices, *bound]
+    votes, unmatched = advice.on_vms(standing.votes_of(rows, trace) if trace.vm_ids else (), trace)
+    return dataclasses.replace(estate, advice=votes), notices + unmatched
+
+
+def _safety_facts(settings: PlanSettings, notices: list[Notice]) -> Facts:
+    return {
+        "unsafe": causes_of(notices),
+        "withheld": causes_of(settings.safety.blocking(notices)),
+        "warnings": [notice.text for notice in notices],
+        "notices": [notice._asdict() for notice in notices],
+        "settings": settings.plan.as_flags() | settings.safety.as_flags() | settings.what_if.as_flags(),
+    }
+
+
+def _allocated(settings: PlanSettings, estate: Estate, notices: list[Notice]) -> tuple[Planned, list[Notice]]:
+    """In place of a plan, where there is no usage: today's placement, with what can be said of it."""
+    needs = needs_of(estate, settings.plan, estate.hours)
+    notices = [allocation.WHAT_TO_COLLECT, *notices, *checks.of_inventory(estate, needs)]
+    settings.safety.check_strict(notices, "the report")
+    hosts = allocation.hosts_table(estate, needs)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "goal_met": False,
+        "data": {"source": estate.trace.label, "synthetic": False, "days": 0},
+        "vms": len(estate.vms),
+        **dict.fromkeys(("hosts", "hosts_kept"), len(hosts)),
+        **dict.fromkeys(("hosts_freed", "moves"), 0),
+        **allocation.totals(hosts),
+        "clusters": list(map(allocation.facts_of, clusters_of(estate, needs, settings.plan))),
+        **_safety_facts(settings, notices),
+    }
+    summary["headline"] = plan_wording.allocation_headline(summary)
+    tables = estate.vms["host"].reset_index(), steps.no_moves(), findings.oversized_table(estate, needs)
+    return Planned(hosts, *tables, json.loads(json.dumps(summary))), notices
 
 
 def _totals(
@@ -142,14 +204,10 @@ def _planned(
     settings.safety.check_strict(notices, "the plan")
     summary = {
         "goal_met": not any(cluster["shortfall"] for cluster in clusters),
-        "unsafe": causes_of(notices),
-        "withheld": causes_of(settings.safety.blocking(notices)),
         **_totals(estate, needs, hosts, moves, options),
         "evidence": tried,
         "clusters": clusters,
-        "warnings": [notice.text for notice in notices],
-        "notices": [notice._asdict() for notice in notices],
-        "settings": options.as_flags() | settings.safety.as_flags() | asked.as_flags(),
+        **_safety_facts(settings, notices),
     }
     progress(1)
     summary = {"format_version": FORMAT_VERSION, "headline": plan_wording.headline(summary), **summary}
@@ -178,14 +236,23 @@ def run(
 
     A `table` stands in for `--data`.
     """
+    manifest = None
+    if settings.plan.estate:
+        data, options, manifest = collected.as_inputs(settings.data, settings.plan)
+        settings = dataclasses.replace(settings, data=data, plan=options)
     if out:
         _check_outputs(settings, out)
     with (
         files.claimed(out) if out else contextlib.nullcontext(),
         spread_over(settings.spread.ray_address) as spread,
     ):
-        estate, notices = _estate(settings, table)
-        planned, notices = _planned(settings, estate, notices, listener, spread)
+        root = Path(settings.plan.estate or "").expanduser()
+        with files.locked(root, shared=True) if manifest else contextlib.nullcontext():
+            estate, notices = _estate(settings, table, manifest)
+        if estate.trace.vm_ids:
+            planned, notices = _planned(settings, estate, notices, listener, spread)
+        else:
+            planned, notices = _allocated(settings, estate, notices)
         lines, blocking = plan_wording.lines(planned.summary), settings.safety.blocking(notices)
         if out:
             vms = estate.vms.assign(planned_host=planned.placement.set_index("vm_id")["host"])
@@ -199,4 +266,6 @@ def run(
             lines.append(f"Wrote the plan to {out}; open {out / 'report.html'}. No cluster was changed.")
     for notice in notices:
         listener.warn(notice.with_cause())
+    if blocking and not estate.trace.vm_ids:
+        return planned, lines, "No plan can be made without CPU history; the report says what to collect."
     return planned, lines, withheld_text(blocking, "the scripts") if blocking else None

@@ -116,7 +116,8 @@ def members_of(examples: Examples, centres: Mapping[int, tuple[float, ...]]) -> 
     return {slot: entities[nearest == index] for index, slot in enumerate(centres)}
 
 
-def _name(seen: signature.Behaviour, in_step: float) -> str:
+def name_of(seen: signature.Behaviour, in_step: float) -> str:
+    """`in_step` is the correlation between the members' use."""
     if seen.p95 < 0.05:
         return "idle"
     if seen.median > 0.7:
@@ -142,7 +143,7 @@ def default_names(examples: Examples, centres: Mapping[int, tuple[float, ...]]) 
     """From measured behaviour. Of two kinds that earn one name, the busier is numbered."""
     names, taken, members = {}, collections.Counter[str](), members_of(examples, centres)
     for slot in sorted(centres, key=centres.__getitem__):
-        name = _name(signature.behaviour_of(np.array(centres[slot])), _in_step(examples, members[slot]))
+        name = name_of(signature.behaviour_of(np.array(centres[slot])), _in_step(examples, members[slot]))
         taken[name] += 1
         names[slot] = name + f" {taken[name]}" * (taken[name] > 1)
     return names

@@ -109,13 +109,12 @@ def _of_words(estate: Estate) -> Iterator[Notice]:
         yield Notice("Some hosts have no cost_per_year, so their clusters are planned for the fewest hosts.")
 
 
+def of_inventory(estate: Estate, needs: Needs) -> list[Notice]:
+    return [*_of_doubts(estate, needs), *_of_conflicts(estate), *_of_words(estate)]
+
+
 def of_estate(estate: Estate, needs: Needs) -> list[Notice]:
-    return [
-        *_of_guesses(estate, needs),
-        *_of_doubts(estate, needs),
-        *_of_conflicts(estate),
-        *_of_words(estate),
-    ]
+    return [*_of_guesses(estate, needs), *of_inventory(estate, needs)]
 
 
 def of_own_figures(hosts: pd.DataFrame) -> Iterator[Notice]:

@@ -13,6 +13,9 @@ PLATFORMS = ("openstack", "proxmox", "vsphere", "kubevirt")
 class PlanOptions(Options):
     """Hosts and goal."""
 
+    estate: str | None = option(
+        None, "The folder of `protorail collect`, for --data, --inventory and --hosts"
+    )
     hosts: str | None = option(
         None, "A table of host, cores and memory_gb, or RVTools' export. Without it, a new cluster is sized"
     )

@@ -64,3 +64,7 @@ def moves_table(steps: Sequence[Steps]) -> pd.DataFrame:
     table = pd.concat(tables, ignore_index=True).round(6)
     table.insert(0, "step", np.arange(1, len(table) + 1))
     return table
+
+
+def no_moves() -> pd.DataFrame:
+    return pd.DataFrame(columns=["step", *_COLUMNS, *_FIGURES, "cluster"])

@@ -143,17 +143,22 @@ def _reservations(table: TextTable, memory_gb: pd.Series) -> dict[str, pd.Series
     }
 
 
-def vms_of(trace: Trace, options: DataOptions) -> pd.DataFrame:
+def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.DataFrame:
     """By id: the VMs of the inventory, and any others that may still be on a host.
 
     `row` is the VM's in the trace, or -1. Columns that start with `listed_` or `seen_` hold what the
-    inventory or the telemetry says alone. `name` is the one to give the platform.
+    inventory or the telemetry says alone. `name` is the one to give the platform. An inventory that
+    `is_current` was read from the platform after the last sample, so it overrules the telemetry.
     """
     source, seen = str(options.inventory), _seen(trace)
     inventory = (
         read_estate(source, options.decimal, trace) if options.inventory else pd.DataFrame({"vm_id": []})
     )
     inventory = inventory.set_index("vm_id")
+    if is_current:
+        seen = seen[seen.index.isin(inventory.index)].assign(host="")
+        sized = seen.index.isin(inventory.index[inventory["vcpus"] != ""])
+        seen.loc[sized, ["vcpus", "memory_gb"]] = np.nan
     ids = _ids_to_plan(seen, inventory)
     table, seen = (
         TextTable(inventory.reindex(ids).fillna("").astype(str), source, "VM", options.decimal),

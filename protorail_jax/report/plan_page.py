@@ -19,7 +19,7 @@ def render(
     """From the content of plan.json, the tables, and the names of the scripts."""
     pages = environment()
     pages.filters.update(percent=percent, counted=counted, risk=plan_wording.risk, whole="{:,.0f}".format)
-    return pages.get_template("plan.html.j2").render(
+    return pages.get_template("plan.html.j2" if plan["data"]["days"] else "allocation.html.j2").render(
         plan=plan,
         hosts=hosts.to_dict("records"),
         moves=moves.to_dict("records"),

@@ -160,5 +160,41 @@ def findings(plan: Facts) -> Iterator[tuple[str, str]]:
 
 
 def lines(plan: Facts) -> list[str]:
+    if not plan["data"]["days"]:
+        spare_hosts = plan["settings"]["spare_hosts"]
+        return [f"{plan['headline']}."] + [
+            f"{topic}{' in ' * bool(cluster['name'])}{cluster['name']}: {text}"
+            for cluster in plan["clusters"]
+            for topic, text, _ in allocation_findings(cluster, spare_hosts)
+        ]
     label = "Synthetic data. " * plan["data"]["synthetic"]
     return [f"{label}{plan['headline']}.", *(f"{topic}: {text}" for topic, text in findings(plan))]
+
+
+def allocation_headline(plan: Facts) -> str:
+    return f"{percent(plan['memory'], 2)} of the memory is allocated; freeing hosts needs CPU history"
+
+
+def allocation_findings(cluster: Facts, spare_hosts: int) -> list[tuple[str, str, bool]]:
+    """For a cluster without usage: topics, their texts, and whether each is as it should be."""
+    found = [("Rules", text, False) for text in cluster["broken_rules"]] or [("Rules", "All hold.", True)]
+    topic, loss = f"N+{spare_hosts} by memory", cluster["failover_before"]
+    if loss is None:
+        return [
+            *found,
+            (topic, "Not checked: a host on its own, or VMs with no host or apart from their group.", True),
+        ]
+    if loss["fits"]:
+        return [
+            *found,
+            (topic, f"Every VM can restart after the loss of any {counted(spare_hosts, 'host')}.", True),
+        ]
+    outcome = "there is" if loss["proved"] else "the search found"
+    return [
+        *found,
+        (
+            topic,
+            f"After the loss of {listed(loss['lost'])}, {outcome} no room for {listed(loss['stranded'])}.",
+            False,
+        ),
+    ]

@@ -154,7 +154,7 @@ def test_it_reads_nodes_guests_and_what_ties_them(proxmox, version):
     assert list(hosts["state"]) == ["up", "up", "maintenance", "down"]
     assert list(vms.loc["db-1 (lxc/200)", ["unique_id", "vcpus", "memory_gb"]]) == ["lxc/200", "4", "8"]
     assert (vms.loc["gold", "role"], vms.loc["lost", "state"]) == ("template", "running")
-    assert set(vms.index[vms["movable"] == "no"]) == {"local", "gpu", "homesick", "lost"}
+    assert set(vms.index[vms["movable"] == "no"]) == {"local", "gpu", "homesick"}
     allowed = {
         vm: [host for host, groups in hosts["groups"].items() if group in groups.split(";")]
         for vm, group in vms["allowed_hosts"].items()
@@ -195,6 +195,14 @@ def test_a_second_run_with_a_token_asks_only_for_the_last_day(proxmox, monkeypat
     requests = proxmox.relay.requests
     assert requests.count(b"/rrddata") == requests.count(b"timeframe=day") == 9 and b"POST" not in requests
     assert len(tables_of(proxmox.out)[2]) - len(before) in (0, 9)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_estate_is_planned_though_a_node_is_down(proxmox, tmp_path):
+    protorail_jax.collect(**proxmox.run)
+    plan = protorail_jax.plan(estate=proxmox.out, out=tmp_path / "plan", allow="all")
+    assert list(plan.hosts["state"]) == ["up", "up", "maintenance", "down"]
+    assert plan.summary["data"]["step_minutes"] == 5 and "coarse_samples" not in plan.summary["unsafe"]
 
 
 def test_each_failure_gives_one_error_and_leaves_the_folder(proxmox, refused, monkeypatch):

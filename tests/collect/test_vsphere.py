@@ -15,6 +15,7 @@ import protorail_jax
 from protorail_jax.core import files
 
 vim = pytest.importorskip("pyVmomi").vim
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 HOSTS = [f"DC0_C0_H{number}" for number in range(4)]
 VMS = [f"DC0_C0_RP0_VM{number}" for number in range(8)]
 
@@ -48,6 +49,43 @@ def vcenter(program, certificate, tmp_path):
 def calls(relay):
     names = re.findall(rb"<soapenv:Body><(\w+)", relay.requests)
     return pd.Series([name.decode() for name in names]).value_counts().to_dict()
+
+
+def test_a_plan_that_is_applied_leaves_nothing_to_move(program, tmp_path):
+    """From the command line, against the simulator as VMware ships it."""
+
+    def command(*words):
+        return subprocess.run([sys.executable, "-m", "launch", *words], capture_output=True, text=True)
+
+    estate, goal = tmp_path / "estate", {"risk": 0.05, "failover_risk": 0.05, "allow": "coarse_samples"}
+    with (
+        simulator(program, "-plain", "-hosts=6", "-vms=6", "-alone=0") as address,
+        administered(address) as (_, named),
+    ):
+        hosts, vms = named(vim.HostSystem), named(vim.VirtualMachine)
+        for vm, host in zip(vms.values(), hosts.values(), strict=True):
+            vm.RelocateVM_Task(vim.vm.RelocateSpec(host=host))
+        assert (
+            command("collect", f"--source=vsphere://{address}", "--insecure", f"--out={estate}").returncode
+            == 0
+        )
+        first = command("plan", f"--estate={estate}", "--risk=0.05", f"--out={tmp_path / 'first'}")
+        assert first.returncode == 3 and "--allow=coarse_samples." in first.stderr
+        assert "count 15% to 30% higher" in first.stderr
+        plan = protorail_jax.plan(estate=estate, out=tmp_path / "first", **goal)
+        assert plan.summary["data"]["step_minutes"] == 5 and plan.summary["goal_met"]
+        scripts = {path.name for path in (tmp_path / "first").glob("*.*.*")}
+        assert scripts == {"vsphere.apply.ps1", "vsphere.rollback.ps1"}
+        for move in plan.moves.itertuples():
+            assert vms[move.vm_id].runtime.host.name == move.from_host
+            task = vms[move.vm_id].RelocateVM_Task(vim.vm.RelocateSpec(host=hosts[move.to_host]))
+            assert task.info.state == "success"
+        freed = set(plan.hosts["host"][plan.hosts["role"] == "freed"])
+        assert len(plan.moves) and freed and freed.isdisjoint(vm.runtime.host.name for vm in vms.values())
+        protorail_jax.collect(f"vsphere://{address}", estate, insecure=True)
+    again = protorail_jax.plan(estate=estate, **goal)
+    assert again.moves.empty and again.summary["unsafe"] == ["coarse_samples"]
+    assert again.placement.equals(plan.placement)
 
 
 def test_it_reads_sizes_states_and_rules_and_only_reads(vcenter):
@@ -121,6 +159,15 @@ def test_a_vm_may_run_only_where_its_datastores_are(vcenter, tmp_path):
     hosts, vms, _ = tables_of(vcenter.out)
     assert list(vms.index[vms["allowed_hosts"] != ""]) == [VMS[0]]
     assert list(hosts.index[hosts["groups"] == vms.loc[VMS[0], "allowed_hosts"]]) == [HOSTS[1]]
+
+    vcenter.vms[VMS[1]].PowerOffVM_Task()
+    vcenter.vms[VMS[1]].Destroy_Task()
+    protorail_jax.collect(**vcenter.run)
+    plan = protorail_jax.plan(estate=vcenter.out)
+    placement = plan.placement.set_index("vm_id")["host"]
+    assert placement[VMS[0]] == HOSTS[1] and VMS[1] not in placement
+    assert plan.summary["hosts_freed"] == 2
+    assert f"No other host can run {VMS[0]!r}" in " ".join(plan.summary["warnings"])
 
 
 def test_the_history_is_the_finest_on_offer_in_batches_within_the_limit(vcenter):

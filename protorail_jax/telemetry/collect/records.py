@@ -10,7 +10,6 @@ import pandas as pd
 from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.core.progress import Progress
 
-BYTES_PER_GIB = 2**30
 HISTORY_SECONDS = 28 * 86400  # a plan reads three weeks, and its evidence one more
 
 
@@ -119,8 +118,12 @@ def _group_name(name: str) -> str:
 def _allowed(vm: Vm, peers: set[str]) -> tuple[frozenset[str], str]:
     """The hosts that the VM may run on, or none if it may run on all its `peers`; and what ties it."""
     allowed, tied_by = peers.intersection(*vm.must_run_on), vm.tied_by
+    if vm.host not in peers:  # its host is down, so the plan has to find it another
+        return frozenset(() if allowed == peers else allowed), ""
     if vm.must_run_on and not allowed:
         allowed, tied_by = {vm.host}, tied_by or "no host meets all its rules"
+    if allowed == {vm.host} != peers:
+        tied_by = tied_by or "no other host can run it"
     if vm.should_run_on:
         # The platform undoes a move away from the preferred hosts, but leaves them when they fail.
         if len(preferred := allowed.intersection(*vm.should_run_on)) > 1:
