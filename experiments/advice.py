@@ -10,12 +10,12 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
+from study_jobs.feedback import adjusted_rand_index
+from study_jobs.surge import SurgeJob
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.evaluation.significance import significance
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
-from protorail_jax.experiment.feedback import adjusted_rand_index
-from protorail_jax.experiment.surge import SurgeJob
 from protorail_jax.learning import OURS, PrototypePolicy, examples_of, kinds
 from protorail_jax.learning.vm_examples import training_vms
 from protorail_jax.telemetry.trace import Trace

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.axes import Axes
+from study_jobs.feedback import FeedbackJob, WithBadLabels, random_answers
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.experiment import vm
 from protorail_jax.experiment.config import Cell, Experiment, Run
-from protorail_jax.experiment.feedback import FeedbackJob, WithBadLabels, random_answers
 from protorail_jax.experiment.findings import Findings
 from protorail_jax.kitl.dialogue import Source
 from protorail_jax.kitl.llm import language_model

@@ -9,9 +9,9 @@ Cost: 1 CPU-minute and 1.3 GB on that trace, once compiled.
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from study_jobs.placed import Placement, PlacementJob
 
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
-from protorail_jax.experiment.placed import Placement, PlacementJob
 from protorail_jax.report.figures import new_figure, style
 from protorail_jax.simulator.workload import millicores
 from protorail_jax.telemetry.trace import Trace

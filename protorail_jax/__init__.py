@@ -5,12 +5,9 @@ They load on first use, so that importing the package does not import JAX.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from protorail_jax.core import errors, files, options
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Fleet",
@@ -50,9 +47,6 @@ if TYPE_CHECKING:
     )
     from protorail_jax.core.errors import InputError, UnsafeError
     from protorail_jax.policy import Fleet, Forecast, History, Policy, Present, Task
-
-# Configs copied from earlier releases' experiments import these three by their old paths.
-sys.modules |= {f"{__name__}.{each.__name__.split('.')[-1]}": each for each in (errors, files, options)}
 
 _LIGHT = dict.fromkeys(("InputError", "UnsafeError"), "core.errors") | dict.fromkeys(
     ("Fleet", "Forecast", "History", "Policy", "Present", "Task"), "policy"

@@ -3,7 +3,8 @@
 It was made from `ingest --synthetic_vms=12 --synthetic_days=5`, with the flags that these tests use.
 """
 
-import importlib
+import dataclasses
+import json
 import pathlib
 import shutil
 
@@ -11,7 +12,11 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
+from experiments.study_jobs.feedback import FeedbackJob, WithBadLabels, random_answers
 from protorail_jax.cli import main
+from protorail_jax.experiment import identity
+from protorail_jax.kitl.scripted import scripted
+from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 
 RELEASED = pathlib.Path(__file__).parent / "released"
 FLEET = RELEASED / "fleet.parquet"
@@ -85,36 +90,14 @@ def test_a_study_folder_opens_with_every_cell(tmp_path, capsys):
     pd.testing.assert_frame_equal(pd.read_csv(out / "results.csv")[list(then)], then)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "policy: Policy Forecast Fleet Task is_warm scaled",
-        "settings: SiteOptions RiskOptions ModelOptions BacktestOptions",
-        "telemetry.options: DataOptions",
-        "telemetry.trace: Trace Fleet",
-        "errors: InputError",
-        "files: write_csv",
-        "experiment: Experiment Cell Run Findings Tables",
-        "experiment.vm: load_trace backtest_cell BacktestJob model_options named_policy",
-        "experiment.vm: summary as_trained pooled",
-        "evaluation.policies: POLICIES",
-        "evaluation.verdict: pooled_frontier pooled_severity",
-        "evaluation.frontier: hosts_at or_calibrated",
-        "learning.objectives: Objective",
-        "learning.adversarial: Adversarial",
-        "learning.prototype_policy: PrototypePolicy PAPER",
-        "learning.trainer: Trainer init_seeds",
-        "learning.examples: Examples",
-        "model.encoders: Encoder ENCODERS",
-        "baselines.vm_learners: Cloning Interactive",
-        "baselines.learner: Learner",
-        "baselines.environment: Environment",
-        "kitl.loop: train_with_feedback",
-        "kitl.dialogue: Query Reply",
-        "kitl.options: ExpertOptions QueryOptions",
-        "experiment.feedback: FeedbackJob Spoilt",
-    ],
-)
-def test_the_names_that_its_docs_showed_are_where_they_were(path):
-    module, names = path.split(": ")
-    assert set(names.split()) <= set(dir(importlib.import_module(f"protorail_jax.{module}")))
+def test_a_saved_job_is_the_same_after_its_functions_and_classes_have_moved():
+    job = FeedbackJob(
+        WithBadLabels(noise=0.5), SiteOptions(), RiskOptions(), BacktestOptions(), random_answers
+    )
+    now = identity.describe(job, set())
+    saved = json.loads(json.dumps(now).replace("experiments.study_jobs", "protorail_jax.experiment"))
+    assert saved["source"]["call"] == "protorail_jax.experiment.feedback.random_answers"
+    assert identity.is_same_job(saved, now)
+    assert not identity.is_same_job(
+        saved, identity.describe(dataclasses.replace(job, source=scripted), set())
+    )

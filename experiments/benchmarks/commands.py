@@ -1,8 +1,6 @@
 """Wall time and peak memory of whole commands, each in a fresh process with no compilation cache."""
 
-import configparser
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -17,25 +15,11 @@ from protorail_jax.core.files import write_parquet
 from protorail_jax.telemetry.load import load, to_table
 from protorail_jax.telemetry.options import DataOptions
 
-BACKTEST = ("backtest", "--out={out}")
 
-
-def _program(checkout: Path) -> list[str]:
-    """What the checkout's own `protorail` script runs."""
-    setup = configparser.ConfigParser()
-    setup.read(checkout / "setup.cfg")
-    module, function = setup["options.entry_points"]["console_scripts"].split("=")[1].strip().split(":")
-    return [sys.executable, "-c", f"from {module} import {function}; {function}()"]
-
-
-def timed_command(benchmark: str, *arguments: str, cache: str = "none", checkout: Path | None = None) -> Row:
-    """With this code, or with that of another `checkout`, which then needs absolute paths."""
-    program = _program(checkout or Path(__file__).parents[2])
+def timed_command(benchmark: str, *arguments: str, cache: str = "none") -> Row:
+    program = [sys.executable, "-c", "from protorail_jax.cli import run; run()"]
     start = time.perf_counter()
-    words = [*program, *arguments, f"--compile_cache={cache}"]
-    process = subprocess.Popen(
-        words, stdout=subprocess.DEVNULL, cwd=checkout
-    )  # `-c` imports from there first
+    process = subprocess.Popen([*program, *arguments, f"--compile_cache={cache}"], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -44,25 +28,11 @@ def timed_command(benchmark: str, *arguments: str, cache: str = "none", checkout
     cpu = usage.ru_utime + usage.ru_stime
     return {
         "benchmark": benchmark,
-        "contender": str(checkout or "protorail"),
+        "contender": "protorail",
         "seconds": seconds,
         "cpu_seconds": cpu,
         "peak_gb": peak / 1e9,
     }
-
-
-def _side_by_side(
-    earlier: Path | None, folder: str, benchmark: str, *arguments: str, cache: bool = False
-) -> list[Row]:
-    """A row for this code, then one for an `earlier` checkout. Each has its own {out} and its own cache."""
-    rows = []
-    for index, checkout in enumerate([None, earlier] if earlier else [None]):
-        own = (word.replace("{out}", f"{folder}/out{index}") for word in arguments)
-        kept = f"{folder}/cache{index}" if cache else "none"
-        rows.append(timed_command(benchmark, *own, cache=kept, checkout=checkout))
-    if earlier:
-        rows[0]["share_of_earlier"] = rows[0]["seconds"] / rows[1]["seconds"]
-    return rows
 
 
 def write_copies(data: str, copies: int, path: Path) -> None:
@@ -73,15 +43,17 @@ def write_copies(data: str, copies: int, path: Path) -> None:
     write_parquet(path, to_table(dataclasses.replace(trace, fleet=fleet, vm_ids=names)))
 
 
-def measure_default(quick: bool, data: str | None, earlier: Path | None) -> list[Row]:
+def measure_default(quick: bool, data: str | None) -> list[Row]:
     """The default back-test, with an empty compilation cache and then again."""
     size = ["--synthetic_vms=60", "--policies=vpa"] if quick else [f"--data={data}"] * bool(data)
     with tempfile.TemporaryDirectory() as folder:
-        run = functools.partial(_side_by_side, earlier, folder, cache=True)
-        return [row for how in ("cold", "warm") for row in run(f"backtest, {how}", *BACKTEST, *size)]
+        words = ("backtest", f"--out={folder}/out", *size)
+        return [
+            timed_command(f"backtest, {how}", *words, cache=f"{folder}/cache") for how in ("cold", "warm")
+        ]
 
 
-def measure(quick: bool, data: str | None, earlier: Path | None) -> list[Row]:
+def measure(quick: bool, data: str | None) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         cases: dict[str, tuple[str, ...]] = {
             "synthetic": (),
@@ -95,8 +67,10 @@ def measure(quick: bool, data: str | None, earlier: Path | None) -> list[Row]:
             subprocess.run([sys.executable, "-c", copying, data, f"{folder}/large.parquet"], check=True)
             cases["--data, repack"] = (f"--data={data}", "--placement=repack")
             cases["--data, 10 times the VMs"] = (f"--data={folder}/large.parquet",)
-        run = functools.partial(_side_by_side, earlier, folder)
-        return [row for name, flags in cases.items() for row in run(f"backtest, {name}", *BACKTEST, *flags)]
+        return [
+            timed_command(f"backtest, {name}", "backtest", f"--out={folder}/out", *flags)
+            for name, flags in cases.items()
+        ]
 
 
 def measure_planned(quick: bool, data: str | None) -> list[Row]:
@@ -113,14 +87,24 @@ def measure_planned(quick: bool, data: str | None) -> list[Row]:
         return [timed_command("backtest, planned, 5 minutes", "backtest", *size, *flags, f"--out={folder}")]
 
 
-def measure_large(quick: bool, earlier: Path | None) -> list[Row]:
+def measure_large(quick: bool) -> list[Row]:
     vms = 100 if quick else 100_000
     with tempfile.TemporaryDirectory() as folder:
         size, table = f"--synthetic_vms={vms}", f"{folder}/fleet.parquet"
-        recommend = ("recommend", f"--data={table}", "--checkpoint={out}/checkpoint", "--out={out}/rates.csv")
-        run = functools.partial(_side_by_side, earlier, folder)
+        recommend = (
+            "recommend",
+            f"--data={table}",
+            f"--checkpoint={folder}/out",
+            f"--out={folder}/rates.csv",
+        )
         return [
-            *run(f"backtest, {vms:,} synthetic VMs, one seed", *BACKTEST, size, "--seeds=1"),
+            timed_command(
+                f"backtest, {vms:,} synthetic VMs, one seed",
+                "backtest",
+                f"--out={folder}/out",
+                size,
+                "--seeds=1",
+            ),
             timed_command(
                 f"ingest, {vms:,} synthetic VMs, two weeks",
                 "ingest",
@@ -128,5 +112,5 @@ def measure_large(quick: bool, earlier: Path | None) -> list[Row]:
                 "--synthetic_days=14",
                 f"--out={table}",
             ),
-            *run(f"recommend, {vms:,} VMs, two weeks", *recommend),
+            timed_command(f"recommend, {vms:,} VMs, two weeks", *recommend, "--allow=all"),
         ]

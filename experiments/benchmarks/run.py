@@ -1,6 +1,6 @@
 """Every benchmark, side by side in one run. Rivals are checked to give the same answer.
 
-    python -m experiments.benchmarks.run [--data=TRACE] [--only=SUITES] [--earlier=CHECKOUT] [--quick]
+    python -m experiments.benchmarks.run [--data=TRACE] [--only=SUITES] [--quick]
 
 It needs experiments/benchmarks/requirements.txt and a quiet machine, and takes about an hour on two cores.
 """
@@ -35,13 +35,9 @@ SUITES = {
 }
 ONLY = flags.DEFINE_list("only", list(SUITES), "The suites to run")
 DATA = flags.DEFINE_string("data", None, "A real trace, for the suites that take one")
-EARLIER = flags.DEFINE_string("earlier", None, "Another checkout, whose commands are timed beside these")
 QUICK = flags.DEFINE_bool("quick", False, "Tiny sizes, to see that everything runs")
 OUT = flags.DEFINE_string("out", "runs/benchmarks", "The folder for one CSV a suite")
 flags.register_validator("only", lambda names: set(names) <= set(SUITES), f"choose from {', '.join(SUITES)}")
-flags.register_validator(
-    "earlier", lambda path: not path or (Path(path) / "protorail_jax").is_dir(), "it holds no protorail_jax"
-)
 
 
 def _device_kind() -> str:
@@ -55,11 +51,7 @@ def main(_: list[str]) -> None:
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, {_device_kind()}, jax {jax.__version__}", flush=True
     )
-    given = {
-        "quick": QUICK.value,
-        "data": DATA.value and str(Path(DATA.value).resolve()),
-        "earlier": EARLIER.value and Path(EARLIER.value).resolve(),
-    }
+    given = {"quick": QUICK.value, "data": DATA.value}
     for name in (name for name in SUITES if name in ONLY.value):
         module, function = SUITES[name]
         measure = getattr(importlib.import_module(f"experiments.benchmarks.{module}"), function)

@@ -37,8 +37,8 @@ GAIL = dataclasses.replace(AIL, learning_rate=0.003)
 OWN_HOURS = 3
 
 
-def Cloning(twin: PrototypePolicy) -> PrototypePolicy:
-    """`twin` without its prototypes: the same examples, encoder, loss, batches and refit."""
+def without_prototypes(twin: PrototypePolicy) -> PrototypePolicy:
+    """`twin` with a linear head, and the same examples, encoder, loss, batches and refit."""
     return dataclasses.replace(twin, options=dataclasses.replace(twin.options, head="linear"))
 
 
@@ -105,11 +105,13 @@ def _interactive(learner: Dagger | Ddpg | Marl, model: ModelOptions) -> Policy:
 LEARNERS: dict[str, Callable[[ModelOptions], Policy]] = {
     "protorail_ail": lambda model: PrototypePolicy(AIL, model, Adversarial()),
     "grid_search": lambda _: OneRate(GridSearch(), new_vm_priors=True),
-    "bc": lambda model: Cloning(PrototypePolicy(OURS if model.loss == OURS.loss else SUPERVISED, model)),
-    "gail": lambda model: Cloning(PrototypePolicy(GAIL, model, Adversarial())),
+    "bc": lambda model: without_prototypes(
+        PrototypePolicy(OURS if model.loss == OURS.loss else SUPERVISED, model)
+    ),
+    "gail": lambda model: without_prototypes(PrototypePolicy(GAIL, model, Adversarial())),
     "dagger": lambda model: _interactive(Dagger(learning_rate=0.03), model),
     "ddpg": lambda model: _interactive(Ddpg(price=30.0), model),
-    "lstm": lambda model: Cloning(
+    "lstm": lambda model: without_prototypes(
         PrototypePolicy(SUPERVISED, dataclasses.replace(model, encoder="lstm"), SQUARED_ERROR)
     ),
     "marl": lambda model: _interactive(Marl(), model),

@@ -1,5 +1,6 @@
 """Comparing policies at equal risk, from the rows of results.csv and frontier.csv."""
 
+import numpy as np
 import pandas as pd
 
 from protorail_jax.evaluation import frontier
@@ -24,7 +25,11 @@ def in_hindsight(swept: pd.DataFrame, risk: float, hosts: str = "hosts_mean") ->
 
 
 def or_calibrated(hindsight: float, results: pd.DataFrame, risk: float, hosts: str = "hosts_mean") -> float:
-    return frontier.or_calibrated(hindsight, results[hosts].mean(), hot_rate(results), risk)
+    """The better of `hindsight` and the calibrated run's `hosts`, if that run was no hotter than `risk`.
+
+    A frontier forces one caution on all seeds, which overstates a policy whose scale varies among them.
+    """
+    return float(np.fmin(hindsight, results[hosts].mean() if hot_rate(results) <= risk else np.nan))
 
 
 def hosts_by_policy(

@@ -78,11 +78,3 @@ def hosts_at(hosts: np.ndarray, hot_rate: np.ndarray, risk: float) -> float:
     hosts, hot_rate = unbeaten(hosts, hot_rate)
     index = _crossing(hot_rate, risk)
     return np.nan if index is None else float(np.interp(index, np.arange(len(hosts)), hosts))
-
-
-def or_calibrated(hindsight: float, hosts: float, hot_rate: float, risk: float) -> float:
-    """The better of `hindsight` and the calibrated run's `hosts`, if that run was no hotter than `risk`.
-
-    A frontier forces one caution on all seeds, which overstates a policy whose scale varies among them.
-    """
-    return float(np.fmin(hindsight, hosts if hot_rate <= risk else np.nan))

@@ -91,7 +91,7 @@ _CODE_CHANGES = {"Trainer": {"head"}, "Recipe": {"kinds"}}  # new fields whose v
 
 
 def is_same_job(saved: Any, now: Any) -> bool:
-    """Whether a description from an earlier release means today's. Classes have moved and gained fields."""
+    """Whether an earlier release's description means today's. Names have moved, and fields were added."""
     if isinstance(saved, list) and isinstance(now, list):
         return len(saved) == len(now) and all(map(is_same_job, saved, now))
     if not (isinstance(saved, dict) and isinstance(now, dict)):
@@ -99,6 +99,9 @@ def is_same_job(saved: Any, now: Any) -> bool:
     if str(saved.get("class")).endswith("vm_learners.Cloning"):
         saved = saved["twin"] | {"options": saved["twin"]["options"] | {"head": "linear"}}
     names = [str(each.get("class")).rpartition(".")[2] for each in (saved, now)]
+    if isinstance(saved.get("call"), str) and isinstance(now.get("call"), str):
+        same_name = saved["call"].rpartition(".")[2] == now["call"].rpartition(".")[2]
+        return same_name and is_same_job(saved["holds"], now["holds"])
     added = now.keys() - saved.keys() - _CODE_CHANGES.get(names[1], set())
     return (
         _RENAMED.get(names[0], names[0]) == names[1]

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from experiments.study_jobs.placed import Placement
 from protorail_jax.cli import main
 from protorail_jax.evaluation import playback
 from protorail_jax.evaluation.policies import named_policies
 from protorail_jax.experiment import Run, vm
 from protorail_jax.experiment.config import read_config
-from protorail_jax.experiment.placed import Placement
 from protorail_jax.experiment.store import keyed
 from protorail_jax.settings import ModelOptions, SiteOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace

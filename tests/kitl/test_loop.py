@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from protorail_jax.experiment.feedback import adjusted_rand_index
+from experiments.study_jobs.feedback import adjusted_rand_index
 from protorail_jax.kitl import advice
 from protorail_jax.kitl.answers import parse
 from protorail_jax.kitl.dialogue import Reply

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from experiments.study_jobs.feedback import WithBadLabels
+from experiments.study_jobs.surge import SurgeJob
 from protorail_jax.baselines.percentile import VPA
 from protorail_jax.evaluation.runner_options import RunnerOptions
 from protorail_jax.experiment.config import Run
-from protorail_jax.experiment.feedback import WithBadLabels
 from protorail_jax.experiment.runner import run_experiment
-from protorail_jax.experiment.surge import SurgeJob
 from protorail_jax.policy import Task
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace

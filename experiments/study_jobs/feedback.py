@@ -58,9 +58,6 @@ class WithBadLabels(PrototypePolicy):
         )._replace(signature=clean.signature)
 
 
-Spoilt = WithBadLabels  # its name in configs copied from release 0.1.0
-
-
 def random_answers(query: Query) -> Reply:
     """The control: a random vote on each item, and in half the queries a random merge or split."""
     rng = np.random.default_rng([query.seed, query.number])
