@@ -19,7 +19,8 @@ from numpy import float32 as f32
 from threadpoolctl import threadpool_limits
 
 from protorail_jax.core.fleet import HOURS_PER_DAY
-from protorail_jax.planner.moves import _MOST_LOG, FAILURES, LEAVERS, NO_HOST, PARTNERS
+from protorail_jax.planner.cost import LEAVERS
+from protorail_jax.planner.moves import _MOST_LOG, FAILURES, NO_HOST, PARTNERS
 from protorail_jax.planner.replaying import REVIEW_HOURS, coarser, past_of
 from protorail_jax.planner.scenarios import PRIOR_HOURS, Scenarios
 from protorail_jax.planner.sizing import POLISH_MOVES, SURGE
@@ -256,7 +257,8 @@ def _act(problem: Problem, host: np.ndarray, open: np.ndarray, queue: np.ndarray
     while moves < most and failures < FAILURES:
         source = np.argmax(np.where(open & ~stuck, packed.total, -1))
         gain, vm, target, partner = _best_change(packed, problem, source, moves + 2 <= most)
-        if gain > least_gain * max(np.exp(np.log(packed.total[open]).mean()), packed.total[source] / 10):
+        typical = min(np.exp(np.log(packed.total[open]).mean()), packed.total[source])
+        if gain > least_gain * max(typical, packed.total[source] / 10):
             _move(packed, problem, vm, target)
             if partner >= 0:
                 _move(packed, problem, partner, source)

@@ -1,8 +1,4 @@
-"""Placing and moving VMs so that the hosts' summed cost falls.
-
-A host's cost is Σₖ wₖ exp(Σ its VMs' pressure − θ × its line). Adding a VM multiplies each term by
-exp(pressure), so the cost of every candidate is one matrix product.
-"""
+"""Placing and moving VMs in JAX, so that the hosts' summed cost falls."""
 
 from typing import NamedTuple
 
@@ -12,12 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
+from protorail_jax.planner.cost import (
+    LEAVERS,
+    Leaving,
+    empty_log_cost,
+    move_gains,
+    pays,
+    swap_gains,
+    theta_of,
+)
 from protorail_jax.planner.risk import pressure, slot_weights
 from protorail_jax.planner.scenarios import Scenarios
 from protorail_jax.planner.tuning import Tuning
 
 NO_HOST = -1
-LEAVERS = 12  # VMs of the costliest host that may leave it
 PARTNERS = 32  # VMs of another host that may swap with them
 FAILURES = 3  # hosts in a row that no change helps, after which the search ends
 _MOST_LOG = 40.0  # products of two such exponentials stay within float32
@@ -54,8 +58,8 @@ def problem_of(
     """`line` [H] is in cores. Add other limits with `_replace`."""
     chex.assert_equal_shape([line, memory_limit])
     chex.assert_shape([memory, live], scenarios.cores.shape[:1])
-    theta = tuning.sharpness / jnp.mean(line)
-    empty = jnp.log(slot_weights(scenarios, tuning).clip(1e-20)) - theta * line[:, None]
+    theta = theta_of(jnp.asarray(line), tuning)
+    empty = empty_log_cost(slot_weights(scenarios, tuning), theta, line[:, None])
     return Problem(pressure(scenarios, theta, tuning), empty, jnp.asarray(memory), memory_limit, live)
 
 
@@ -168,17 +172,17 @@ class _Change(NamedTuple):
 
 def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, may_swap: Array) -> _Change:
     """The move off `source`, or the swap with one other host, that gains most for each VM moved."""
-    movable, heft = problem.live & (True if problem.movable is None else problem.movable), problem.pressure
+    movable = problem.live & (True if problem.movable is None else problem.movable)
 
-    def among(host: Array, count: int) -> tuple[Array, Array, Array]:
-        score = heft @ (packed.cost[source] / packed.cost[source].sum())  # weight where the source is at risk
+    def among(host: Array, count: int) -> tuple[Array, Array, Leaving]:
+        """The VMs of a host that weigh most where the source is at risk, and which of those rows are VMs."""
+        score = problem.pressure @ (packed.cost[source] / packed.cost[source].sum())
         best, vms = lax.top_k(jnp.where(movable & (packed.host == host), score, -1), min(count, len(score)))
-        return vms, best >= 0, jnp.minimum(heft[vms], _MOST_LOG)
+        logs = jnp.minimum(problem.pressure[vms], _MOST_LOG)
+        return vms, best >= 0, Leaving(host, jnp.exp(logs), packed.cost[host] * jnp.exp(-logs))
 
     leavers, is_leaver, leaving = among(source, LEAVERS)
-    without, with_it = packed.cost[source] * jnp.exp(-leaving), jnp.exp(leaving)
-    before = packed.cost.sum(axis=1)
-    gain = (before[source] - without.sum(axis=1))[:, None] - (with_it - 1) @ packed.cost.T
+    gain = move_gains(packed.cost, leaving)
     others = open & (jnp.arange(len(open)) != source)
     valid = is_leaver[:, None] & others & _fits(packed, problem, leavers)
     move_gain = jnp.where(valid, gain, -jnp.inf)
@@ -186,7 +190,6 @@ def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, m
 
     other = jnp.argmax(jnp.where(others, gain[0], -jnp.inf))
     partners, is_partner, coming = among(other, PARTNERS)
-    after = without @ jnp.exp(coming).T + with_it @ (packed.cost[other] * jnp.exp(-coming)).T
     # One goes first, so that no step needs room that only the other's leaving would free.
     room_then = packed.memory[source] + problem.memory[leavers, None]
     fits_back = problem.memory[partners] <= room_then
@@ -194,7 +197,7 @@ def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, m
         :, source
     ]
     valid = may_swap & valid[:, other, None] & is_partner & fits_back
-    swap_gain = jnp.where(valid, (before[source] + before[other] - after) / 2, -jnp.inf)
+    swap_gain = jnp.where(valid, swap_gains(packed.cost, leaving, coming) / 2, -jnp.inf)
     swapper, partner = jnp.divmod(jnp.argmax(swap_gain), len(partners))
     move = _Change(move_gain.max(), leavers[leaver], target, jnp.int32(-1))
     swap = _Change(swap_gain.max(), leavers[swapper], other, partners[partner])
@@ -211,14 +214,12 @@ def descend(
         cost = packed.cost.sum(axis=1)
         source = jnp.argmax(jnp.where(open & ~stuck, cost, -1))
         change = _best_change(packed, problem, open, source, moves + 2 <= most_moves)
-        # Against the typical host, since one that nothing can help would dwarf the mean.
-        typical = jnp.exp(jnp.where(open, jnp.log(cost), 0).sum() / open.sum().clip(1))
-        pays = change.gain > least_gain * jnp.maximum(typical, cost[source] / 10)
-        swaps = pays & (change.partner >= 0)
-        packed = moved(packed, problem, change.vm, change.target, pays)
+        made = pays(change.gain, cost, open, source, least_gain)
+        swaps = made & (change.partner >= 0)
+        packed = moved(packed, problem, change.vm, change.target, made)
         packed = moved(packed, problem, change.partner, source, swaps)
-        stuck |= ~pays & (jnp.arange(len(open)) == source)
-        return packed, moves + pays + swaps, stuck, jnp.where(pays, 0, failures + 1)
+        stuck |= ~made & (jnp.arange(len(open)) == source)
+        return packed, moves + made + swaps, stuck, jnp.where(made, 0, failures + 1)
 
     def goes_on(carry: Carry) -> Array:
         return (carry[1] < most_moves) & (carry[3] < FAILURES)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protorail_jax.core.text import listed
+from protorail_jax.planner import cost
 from protorail_jax.planner.consolidation.usage import TUNING, Usage
 
 MIB_PER_GIB = 1024
@@ -235,8 +236,7 @@ class Cluster:
 
     @cached_property
     def theta(self) -> float:
-        """From the sizes of hosts, not their numbers, so it holds when freed hosts leave the table."""
-        return TUNING.sharpness / float(np.unique(self.line).mean())
+        return float(cost.theta_of(self.line, TUNING))
 
     @cached_property
     def pressure(self) -> np.ndarray:
@@ -252,7 +252,7 @@ class Cluster:
     def empty_log_cost(self) -> np.ndarray:
         """[H, K]"""
         room = self.line[:, None] - self.usage.as_scenarios(self.hosts.own_cores)
-        return np.log(self.usage.weights().clip(1e-20)) - self.theta * room
+        return np.asarray(cost.empty_log_cost(self.usage.weights(), self.theta, room))
 
     @cached_property
     def size(self) -> np.ndarray:

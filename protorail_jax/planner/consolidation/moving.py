@@ -4,7 +4,7 @@ import numpy as np
 
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.usage import TUNING
-from protorail_jax.planner.moves import LEAVERS
+from protorail_jax.planner.cost import LEAVERS, Leaving, move_gains, pays, swap_gains
 
 ROOM_TRIES = 6  # hosts on which to try to make room
 SWAP_HOSTS = 3  # with which a risky host may swap VMs
@@ -84,8 +84,8 @@ def _best_change(layout: Layout, source: int, open: np.ndarray) -> tuple[float, 
     if not len(units) or not others.any():
         return 0, []
     lift, need, count = cluster.lift[units], cluster.need[units], cluster.weight[units].clip(1)
-    rest, total = cost[source] / lift, cost.sum(axis=1)
-    gain = ((total[source] - rest.sum(axis=1))[:, None] - (lift - 1) @ cost.T) / count[:, None]
+    rest = cost[source] / lift
+    gain = np.asarray(move_gains(cost, Leaving(source, lift, rest))) / count[:, None]
     may_go = others & cluster.allowed[units] & ~layout.has_rival(units)
     move_gain = np.where(may_go & (need[:, None] <= layout.free).all(axis=2), gain, -np.inf)
     mover, target = np.unravel_index(move_gain.argmax(), gain.shape)
@@ -97,13 +97,14 @@ def _best_change(layout: Layout, source: int, open: np.ndarray) -> tuple[float, 
         back = back[cluster.allowed[back, source] & ~layout.has_rival(back)[:, source]]
         if not len(back):
             continue
-        after = rest[top] @ cluster.lift[back].T + lift[top] @ (cost[other] / cluster.lift[back]).T
+        returning = Leaving(other, cluster.lift[back], cost[other] / cluster.lift[back])
+        gains = swap_gains(cost, Leaving(source, lift[top], rest[top]), returning)
         going, coming, both = need[top, None], cluster.need[back], count[top, None] + cluster.weight[back]
         valid = ((going - coming <= layout.free[other]) & (coming - going <= layout.free[source])).all(axis=2)
         goes_first = (going <= layout.free[other]).all(axis=2)
         valid &= goes_first | (coming <= layout.free[source]).all(axis=1)
         valid &= may_go[top, other, None] & (both <= layout.left)
-        swap_gain = np.where(valid, (total[source] + total[other] - after) / both, -np.inf)
+        swap_gain = np.where(valid, gains / both, -np.inf)
         if swap_gain.max() > best[0]:
             one, two = np.unravel_index(swap_gain.argmax(), valid.shape)
             steps = [(int(units[top[one]]), int(other)), (int(back[two]), source)]
@@ -118,10 +119,8 @@ def relieve(layout: Layout, open: np.ndarray, aim: float, purpose: str = "") -> 
         if layout.risk() <= aim or failures == FAILURES or not (hopeful := layout.used & ~stuck).any():
             break
         source = int(np.argmax(np.where(hopeful, layout.avoidable(), -1)))
-        total = layout.cost.sum(axis=1)
         gain, steps = _best_change(layout, source, open)
-        typical = np.exp(np.log(total[open]).mean())
-        if gain <= TUNING.least_gain * max(min(typical, total[source]), total[source] / 10):
+        if not pays(gain, layout.cost.sum(axis=1), open, source, TUNING.least_gain):
             stuck[source], failures = True, failures + 1
             continue
         name, failures = layout.cluster.hosts.name[source], 0

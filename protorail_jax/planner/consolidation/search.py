@@ -77,7 +77,9 @@ def _cool(layout: Layout) -> None:
     while not moving.relieve(layout, open, aim) and layout.risk() > cluster.goal.risk:
         if not len(closed := _closed(cluster, open)) or (open & ~layout.used).sum() > len(open) // 4:
             break
-        open[closed[: 1 + open.sum() // 20 * (layout.risk() > 10 * aim)]] = True
+        far_over = layout.risk() > 10 * aim  # then a large cluster opens several hosts at once
+        count = 1 + open.sum() // 20 if far_over else 1
+        open[closed[:count]] = True
     if layout.risk() > max(cluster.goal.risk, (1 - LEAST_RELIEF) * before) and layout.left > 0:
         layout.undo()
 
