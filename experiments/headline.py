@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 # Each of these changes one thing from the one before.
 PEAKS, FINE, PLANNED = "hourly, sticky spread, 1%", "fine, sticky spread, 1%", "fine, planned, 1%"
 ACROSS_TRACES = {
-    "hourly, sticky best-fit, 0.1% (default)": Setting("sticky", "best_fit", 0.001, OnPeaks),
+    "fine, sticky best-fit, 0.1% (default)": Setting("sticky", "best_fit", 0.001),
     "hourly, repack best-fit, 1%": Setting("repack", "best_fit", 0.01, OnPeaks),
     PEAKS: Setting("sticky", "spread", 0.01, OnPeaks),
     FINE: Setting("sticky", "spread", 0.01),

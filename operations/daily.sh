@@ -4,14 +4,13 @@
 set -eu
 settings=$(dirname "$0")
 
-train() {
-  protorail train --flagfile="$settings/site.flags" --flagfile="$settings/train.flags" --out=model "$@"
-}
-
-# Weekly, or after `rm model/config.json`. A train that fails leaves the last checkpoint to go on with.
+# Weekly, or after `rm model/config.json`. It keeps the last model's kinds and their names.
+# A train that fails leaves the last checkpoint to go on with, and is tried again the next day.
 if [ -z "$(find model/config.json -mtime -7 2>/dev/null)" ]; then
-  # The first try keeps the last model's kinds and names. It fails at once for a model without kinds.
-  { [ -d model/checkpoint ] && train --checkpoint=model; } || train || [ -d model/checkpoint ]
+  last=""
+  [ ! -d model/checkpoint ] || last=--checkpoint=model
+  protorail train --flagfile="$settings/site.flags" --flagfile="$settings/train.flags" --out=model $last ||
+    [ -d model/checkpoint ]
 fi
 
 kubectl get virtualmachines,limitranges -A -o json >cluster.json

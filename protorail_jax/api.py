@@ -53,7 +53,7 @@ def collect(source: str, out: PathLike, **options: Any) -> None:
 
 
 def ingest(data: Data = None, **options: Any) -> pd.DataFrame:
-    """The tidy table: a row for each live VM-hour."""
+    """The tidy table: a row for each live VM-hour, or for each of its slots."""
     hourly, audit = ingest_job.run(
         settings.IngestSettings.of(_flags(options, data=data)), None, None, _table(data)
     )
@@ -90,9 +90,15 @@ def train(data: Data = None, *, out: PathLike | None = None, **options: Any) -> 
 def recommend(
     data: Data, model: Model | PathLike, *, previous: Data = None, out: PathLike | None = None, **options: Any
 ) -> pd.DataFrame:
-    """A row for each VM, as in the command's CSV. With `out`, also writes it there in `format`."""
+    """A row for each VM, as in the command's CSV. With `out`, also writes it there in `format`.
+
+    While a cause holds that `allow` does not name, it warns, and withholds a platform's files.
+    """
     given = settings.RecommendSettings.of(_flags(options, data=data, previous=previous))
-    return recommend_job.run(given, model, _path(out), _LISTENER, _table(data), _table(previous))[0].table
+    result, _ = recommend_job.run(given, model, _path(out), _LISTENER, _table(data), _table(previous))
+    if out and (blocking := given.safety.blocking(result.warnings)):
+        warnings.warn(recommend_job.unsafe_text(blocking, given.output.format), stacklevel=2)
+    return result.table
 
 
 def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> plan_job.Planned:

@@ -42,9 +42,15 @@ class Forecast(NamedTuple):
     covariance: Covariance | None = None
     sigmas: float = 0.0
 
-    def rate(self, caution: Numeric) -> Array:
-        xp = namespace(self.base, self.margin, caution)
-        return xp.clip(xp.asarray(self.base) + caution * xp.asarray(self.margin), self.floor, 1)
+    def rate(self, caution: Numeric, floor_from: Numeric = np.inf) -> Array:
+        """A caution above `floor_from` also raises a floor under all rates, which at ten times it is 1.
+
+        No multiple of an idle VM's rate covers its waking, so caution alone never reaches full requests.
+        """
+        xp = namespace(self.base, self.margin, self.floor, caution, floor_from)
+        rate = xp.clip(xp.asarray(self.base) + caution * xp.asarray(self.margin), self.floor, 1)
+        raised = xp.clip((caution > floor_from) * MIN_RATE * (caution / floor_from) ** 2, 0, 1)
+        return xp.maximum(rate, raised.astype(rate.dtype))
 
 
 class Beliefs(NamedTuple):
@@ -177,6 +183,7 @@ def has_history(history: History, present: Present) -> Array:
 
 def is_warm(fleet: Fleet, hours: np.ndarray, window: int) -> np.ndarray:
     """[T, V] `has_history` at each of the hours."""
+    fleet, hours = fleet._replace(fine_cpu=None).without_gaps(hours)
     seen = fleet.hours_seen(hours)
     return np.asarray(_enough(seen, seen - fleet.hours_seen(np.maximum(hours - window, 0))))
 

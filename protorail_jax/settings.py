@@ -44,6 +44,26 @@ class SiteOptions(Options):
     max_cluster_vms: int = option(2000, "Split a cluster that has more live VMs", at_least=2, at_most=20_000)
 
 
+# How rates are used on each platform. A patch stays for a day, and none of them moves a VM by itself.
+PLATFORM_TERMS: dict[str, dict[str, float]] = {
+    "kubernetes": {"period_hours": 24, "moves_per_day": 0.0},
+    "kubevirt": {"period_hours": 24, "moves_per_day": 0.0, "restart_days": 7.0},
+    "openstack": {"period_hours": 24, "moves_per_day": 0.0},
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlatformOptions(Options):
+    """Platform."""
+
+    platform: str | None = option(
+        None,
+        "Where the rates will be applied. Sets --period_hours=24, --moves_per_day=0 and, for kubevirt, "
+        "--restart_days=7, unless you give them",
+        choices=tuple(PLATFORM_TERMS),
+    )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RiskOptions(Options):
     """Risk."""

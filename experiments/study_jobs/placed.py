@@ -54,9 +54,7 @@ class PlacementJob(BacktestJob):
         fitted, on_history = for_the_test(self.policy, fitted, self.site)
         caution = np.concatenate([np.ones(seeds), fitted.caution])
         lanes = Lane(np.tile(np.arange(seeds), 2), caution, np.repeat([0, GAIN * self.risk.control], seeds))
-        entry = playback.Entry(
-            self.policy, fitted.state, lanes, tuple(fitted.cautions[[0, -1]]), 2 * seeds, on_history
-        )
+        entry = playback.Entry(self.policy, fitted.state, lanes, fitted.caution_range, 2 * seeds, on_history)
         (played,) = playback.play({"of this cell": entry}, fleet, fold.test, task, self.risk.level).values()
         assert played.placements is not None
         for lane in zip(*played.placements, strict=True):

@@ -27,6 +27,7 @@ class NSigma(Policy):
         return 0.1, 2.0
 
     def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
+        fleet, hours = fleet.without_gaps(hours)
         if fleet.fine_cpu is not None:  # one sample of each hour, taking the slots in turn
             hour = np.arange(fleet.cpu.shape[1])
             fleet = fleet._replace(cpu=fleet.fine_cpu[:, hour, 7 * hour % fleet.fine_cpu.shape[2]])

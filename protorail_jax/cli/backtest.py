@@ -14,7 +14,7 @@ EVERYDAY = (
     "host_cores",
     "host_memory_gb",
     "risk",
-    "period_hours",
+    "platform",
     "current_ratio",
     "policies",
 )

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.options import Options
 from protorail_jax.jobs.settings import JobSettings
+from protorail_jax.settings import PLATFORM_TERMS
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 SettingsT = TypeVar("SettingsT", bound=JobSettings)
@@ -94,7 +95,11 @@ def from_flags(flags: argparse.Namespace, record: type[OptionsT]) -> OptionsT:
 def add_settings(parser: argparse.ArgumentParser, settings: type[JobSettings]) -> None:
     for record in settings.records().values():
         add_flags(parser, record)
+    # Unset, so that --platform replaces their defaults but not a value that was given.
+    terms = {flag for own in PLATFORM_TERMS.values() for flag in own}
+    parser.set_defaults(**dict.fromkeys(terms & settings.defaults().keys()))
 
 
 def settings_from(flags: argparse.Namespace, settings: type[SettingsT]) -> SettingsT:
-    return settings.of({name: getattr(flags, name) for name in settings.defaults()})
+    values = {name: getattr(flags, name) for name in settings.defaults()}
+    return settings.of({name: value for name, value in values.items() if value is not None})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from protorail_jax.cli.flags import add_out_flag, add_settings, settings_from
 from protorail_jax.cli.progress import listening, say
+from protorail_jax.core.errors import UnsafeError
 from protorail_jax.jobs.settings import RecommendSettings
 
 EVERYDAY = (
@@ -17,6 +18,7 @@ EVERYDAY = (
     "manifests",
     "previous",
     "pinned",
+    "allow",
     "strict",
     "host_metrics",
     "metrics",
@@ -36,5 +38,7 @@ def execute(flags: argparse.Namespace) -> None:
     from protorail_jax.jobs import recommend
 
     with listening() as listener:
-        _, lines = recommend.run(settings, flags.checkpoint, flags.out, listener)
+        recommendation, lines = recommend.run(settings, flags.checkpoint, flags.out, listener)
     say(lines)
+    if blocking := settings.safety.blocking(recommendation.warnings):
+        raise UnsafeError(recommend.unsafe_text(blocking, settings.output.format))

@@ -15,11 +15,11 @@ EVERYDAY = (
     "host_cores",
     "host_memory_gb",
     "risk",
-    "period_hours",
+    "platform",
     "advice",
     "checkpoint",
 )
-EXAMPLE = "protorail train --data=fleet.parquet --host_cores=48 --period_hours=24 --out=runs/train"
+EXAMPLE = "protorail train --data=fleet.parquet --host_cores=48 --platform=kubevirt --out=runs/train"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

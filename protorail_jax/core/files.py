@@ -165,6 +165,20 @@ def claimed(folder: Path) -> Iterator[None]:
                     path.rmdir()
 
 
+@contextlib.contextmanager
+def claimed_file(path: Path) -> Iterator[None]:
+    """Locks one output file for a whole run. Other runs may write other files in its folder."""
+    lock = path.with_name(f".{path.name}.lock")
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(claimed(lock))
+        except InputError:
+            raise InputError(f"Another run is writing to {path}; wait, or choose another --out.") from None
+        interrupts.drafts.add(lock)
+        held.callback(interrupts.drafts.discard, lock)
+        yield
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")

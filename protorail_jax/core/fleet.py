@@ -48,6 +48,21 @@ class Fleet(NamedTuple):
         """Indices of the hours that have any row. The others count toward nothing."""
         return np.flatnonzero(np.asarray(self.live).any(axis=0))
 
+    def without_gaps(self, hours: np.ndarray) -> tuple["Fleet", np.ndarray]:
+        """The fleet with each gap in its data shortened by whole days, and where `hours` lie in that.
+
+        A window of history then reaches back over an outage, and its hours keep their time of day.
+        Only the original fleet tells the day of the week.
+        """
+        observed, kept = self.observed_hours(), np.ones(self.live.shape[1], bool)
+        empty_days = (np.diff(observed) - 1) // HOURS_PER_DAY
+        if not empty_days.any():
+            return self, hours
+        for last, days in zip(observed[:-1][empty_days > 0], empty_days[empty_days > 0], strict=True):
+            kept[last + 1 : last + 1 + days * HOURS_PER_DAY] = False
+        closed = Fleet._make(field[:, kept] if np.ndim(field) >= 2 else field for field in self)
+        return closed, np.searchsorted(np.flatnonzero(kept), hours)
+
 
 def hour_of_week(moment: np.datetime64) -> np.int32:
     return np.int32((moment.astype("datetime64[h]") - _A_MONDAY).astype(np.int64) % HOURS_PER_WEEK)

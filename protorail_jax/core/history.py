@@ -147,6 +147,7 @@ def map_history(
     # Blocks of one length share one compilation, whatever the number of hours.
     length = HOURS_PER_DAY if len(hours) > 1 else 1
     at_once, present = _hours_at_once(length, width * len(fleet.live)), present_of(fleet, hours)
+    fleet, hours = fleet.without_gaps(hours)
     start, stop = hours[0] - width, hours[-1] + length - 1
     cpu, live, vcpus, mem, net_kbps, fine_cpu = jax.tree.map(
         lambda series: time_major(series, start, stop),

@@ -20,12 +20,13 @@ def _window_keys(fleet: Fleet, hours: np.ndarray, width: int) -> list[bytes]:
     def digest(*arrays: Any) -> bytes:
         return hashlib.sha256(b"".join(np.asarray(array).tobytes() for array in arrays)).digest()
 
+    calendar_hours, (fleet, hours) = hours, fleet.without_gaps(hours)
     first, series = max(hours[0] - width, 0), [field for field in fleet if np.ndim(field) >= 2]
     by_hour = [digest(*(each[:, hour] for each in series)) for hour in range(first, hours[-1] + 1)]
     labels = digest(*(field for field in fleet if field is not None and np.ndim(field) < 2))
     return [
-        labels + digest(hour, seen, b"".join(by_hour[max(hour - width, 0) - first : hour + 1 - first]))
-        for hour, seen in zip(hours, fleet.hours_seen(hours), strict=True)
+        labels + digest(when, seen, b"".join(by_hour[max(hour - width, 0) - first : hour + 1 - first]))
+        for when, hour, seen in zip(calendar_hours, hours, fleet.hours_seen(hours), strict=True)
     ]
 
 

@@ -19,6 +19,7 @@ Cause = Literal[
     "coarse_samples",
     "unknown_size",
     "conflicting_inputs",
+    "platform_terms",
 ]
 CAUSES: tuple[Cause, ...] = typing.get_args(Cause)
 

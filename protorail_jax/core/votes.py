@@ -18,7 +18,7 @@ class Vote(NamedTuple):
     start: float = -math.inf  # hours of the trace
     stop: float = math.inf  # the first without it
 
-    def in_force(self, hours: np.ndarray, period: float) -> np.ndarray:
+    def in_force(self, hours: Array, period: float) -> Array:
         """[T] for the `period` from each hour. A down-vote needs to touch it, and an up-vote to cover it."""
         if self.vote > 0:
             return (hours >= self.start) & (hours + period <= self.stop)

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from protorail_jax.core.errors import InputError
 from protorail_jax.core.votes import Vote
 from protorail_jax.deploy.model import Model
 from protorail_jax.deploy.next_period import next_period
@@ -34,14 +33,8 @@ def tells_kinds(policy: Policy) -> bool:
 
 
 def keeping_kinds(policy: Policy, earlier: Model) -> Policy:
-    """`policy`, set to train with the kinds and names of the `earlier` model."""
-    if not (isinstance(policy, PrototypePolicy) and policy.tells_kinds):
-        raise InputError("--checkpoint hands on kinds, which this policy does not have; train protorail.")
-    if not tells_kinds(earlier.policy):
-        raise InputError(
-            "The prototypes of --checkpoint are not kinds: it is of another policy, or of release 0.1.0. "
-            "Leave the flag out this once."
-        )
+    """`policy`, set to train with the kinds and names of the `earlier` model. Both must tell kinds."""
+    assert isinstance(policy, PrototypePolicy)
     centres = kinds.centres_of(earlier.parameters["prototypes"], earlier.parameters["alive"])
     names = {each.slot: each.name for each in earlier.prototypes}
     return dataclasses.replace(policy, kept_kinds=kinds.Kinds(centres, names))

@@ -34,7 +34,7 @@ from protorail_jax.model import features
 from protorail_jax.policy import rates_over
 from protorail_jax.settings import RiskOptions, SiteOptions
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 PROBE_TOLERANCE = 1e-3  # devices round differently
 _STATE = re.compile(r"state-[0-9a-f]{12}")
@@ -82,6 +82,7 @@ def _manifest(model: Model) -> dict[str, Any]:
         "caution": model.caution._asdict(),
         "site": vars(model.site)
         | {"packer": packer if isinstance(packer, str) else own_files.name_of(packer)},
+        "platform": model.platform,
         "risk": dataclasses.asdict(model.risk),
         "parts": {"policy": describe(model.policy), "packer": describe(packer)},
         "probe_rates": probe_rates(model).tolist(),
@@ -90,6 +91,16 @@ def _manifest(model: Model) -> dict[str, Any]:
         "prototypes": [prototype._asdict() for prototype in model.prototypes],
         "advice": [row._asdict() for row in model.advice],
     }
+
+
+def why_not_storable(model: Model) -> str | None:
+    """A user's own policy may hold what no checkpoint can."""
+    try:
+        _arrays(model)
+        describe(model.policy)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def save(model: Model, folder: str | os.PathLike[str]) -> None:
@@ -178,6 +189,7 @@ def _model(manifest: dict[str, Any], arrays: dict[str, Any] | None, own: list[An
         reference=Reference(**manifest["drift_reference"]),
         origin=Origin(**manifest["data"]),
         advice=tuple(Row(**row) for row in manifest.get("advice", ())),
+        platform=manifest.get("platform"),
     )
 
 

@@ -8,20 +8,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from protorail_jax import __version__
 from protorail_jax.core import files
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_WEEK
-from protorail_jax.core.history import Present, history_of
+from protorail_jax.core.history import History, Present, history_of
+from protorail_jax.core.votes import Vote
 from protorail_jax.deploy.model import Model
 from protorail_jax.deploy.next_period import PRESENT_HOURS
+from protorail_jax.evaluation.advised import advised
+from protorail_jax.kitl import standing
+from protorail_jax.learning.inference import explain_observed
+from protorail_jax.learning.prototype_policy import has_prototypes
+from protorail_jax.model import features
 from protorail_jax.policy import pool_by_service
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 left out advice
 PLATFORMS = ("cpu", "cuda", "tpu")
 DEFAULT_NAME = "model.jaxexport"
-WITHOUT_ADVICE = "An export knows no VM by name, so it leaves out the advice that `recommend` applies."
 LOADS_WITH = (
     f"JAX {jax.__version__}, and releases up to six months newer or three weeks older. For any other, "
     "export the checkpoint again with that JAX"
@@ -43,6 +49,16 @@ def arguments(model: Model) -> tuple[Argument, ...]:
         ((), "Hourly peaks") if step == 60 else ((60 // step,), f"Peaks of each hour's {step}-minute slots")
     )
     meaning = f"{peaks} as shares of the vCPUs, oldest first; NaN where no row"
+    for_advice = (
+        Argument(
+            "named",
+            ("vms", len(model.advice)),
+            "bool",
+            "For each row of `advice`: its target is the VM or its service, or matches one as a shell "
+            "pattern. After vm: only the VM counts. Leave a kind's column false; the function finds its VMs",
+        ),
+        Argument("hour", (), "int32", "The hour to decide, counted from 1970-01-01 00:00 UTC"),
+    )
     return (
         Argument("cpu_peak", (*window, *slots), "float32", meaning),
         Argument("vcpus", window, "float32", "The size in each of those hours"),
@@ -54,7 +70,25 @@ def arguments(model: Model) -> tuple[Argument, ...]:
             "earlier_hours", ("vms",), "int32", "Hours of history before these; 0 is the cautious choice"
         ),
         Argument("hour_of_week", (), "int32", "Of the hour to decide; Monday 00:00 UTC is 0"),
+        *(for_advice if model.advice else ()),
     )
+
+
+def _tally(model: Model, history: History, present: Present, named: Array, hour: Array) -> Array:
+    """[V] the votes in force. As in `recommend`, a target that names no VM is taken for a kind."""
+    slots, total = {each.name: each.slot for each in model.prototypes}, jnp.zeros(named.shape[0])
+    nearest = jnp.full(named.shape[0], -1)
+    if has_prototypes(policy := model.policy):
+        observation = features.observe(history.last(policy.history_hours), present)
+        nearest = explain_observed(policy.encoder, policy.head, model.as_only_seed, observation).prototype[0]
+    for index, row in enumerate(model.advice):
+        target, kind = named[:, index], row.target.removeprefix(standing.KIND).strip()
+        if kind in slots:
+            target = jnp.where(target.any(), target, nearest == slots[kind])
+        start, stop = standing.hours_of(row, np.datetime64(0, "h"))
+        in_force = Vote(row.vote, start=start, stop=stop).in_force(hour, model.site.period_hours)
+        total += row.vote * (target & in_force)
+    return total
 
 
 def rates(
@@ -67,6 +101,7 @@ def rates(
     service: Array,
     earlier_hours: Array,
     hour_of_week: Array,
+    *for_advice: Array,
 ) -> Array:
     """[V] what `recommend` gives before guardrails, if the batch is one cluster. See `arguments`."""
     fine = None
@@ -92,7 +127,9 @@ def rates(
     forecast = model.policy.rates(model.parameters, history.last(model.policy.history_hours), present)
     if model.risk.level == "service":
         forecast = pool_by_service(forecast, size * live[-PRESENT_HOURS:].any(axis=0), service)
-    rate = jnp.broadcast_to(forecast.rate(jnp.float32(model.caution.value)), size.shape)
+    if model.advice:
+        forecast = advised(forecast, _tally(model, history, present, *for_advice))
+    rate = jnp.broadcast_to(forecast.rate(jnp.float32(model.caution.value), model.floor_from), size.shape)
     return jnp.where(live.any(axis=0), rate, 1)
 
 
@@ -116,7 +153,8 @@ def _signature(model: Model) -> dict[str, Any]:
         "level": model.risk.level,
         "period_hours": model.site.period_hours,
         "data": model.origin._asdict(),
-        "warnings": model.caveats() + [WITHOUT_ADVICE] * bool(model.advice),
+        "warnings": model.caveats(),
+        "advice": [row._asdict() for row in model.advice],
     }
 
 

@@ -16,6 +16,9 @@ from protorail_jax.telemetry.inventory_columns import NO, STOPPED, YES
 from protorail_jax.telemetry.trace import Trace
 
 _SAME_IN_EVERY_ROW = ("valid_from", "valid_until", "model", "synthetic", "row_count")
+ABSENT = "absent"  # the guardrail of a container that has no rate now, and is listed for its size
+# A table whose platform files were withheld names the table that is still in force, or has this word.
+NONE_IN_FORCE = "none"
 
 
 class Previous(NamedTuple):
@@ -31,6 +34,7 @@ class Previous(NamedTuple):
     request: pd.Series
     request_before: pd.Series
     size_confirmed: pd.Series
+    table: pd.DataFrame  # as it was read, by vm_id
 
     def hours_until(self, moment: np.datetime64) -> int | None:
         """0 for a retry, which has no newer data."""
@@ -110,7 +114,8 @@ def _check_whole(table: pd.DataFrame, source: str) -> None:
         )
 
 
-def previous_of(given: str | pd.DataFrame) -> Previous:
+def previous_of(given: str | pd.DataFrame) -> Previous | None:
+    """The rates in force. Those of a run that withheld its files never were, so the ones before count."""
     source = "The previous table" if isinstance(given, pd.DataFrame) else given
     table = _by_vm(given if isinstance(given, pd.DataFrame) else _read_rates(given), source)
     if "rate" not in table or table.empty:
@@ -118,6 +123,13 @@ def previous_of(given: str | pd.DataFrame) -> Previous:
     if not isinstance(given, pd.DataFrame):
         _check_whole(table, source)
     first = table[:1]
+    if in_force := _texts(first, "in_force").iloc[0]:
+        if in_force == NONE_IN_FORCE:
+            return None
+        path = None if isinstance(given, pd.DataFrame) else Path(given).with_name(Path(in_force).name)
+        if path is None or path == Path(source) or not path.is_file():
+            raise InputError(f"{source} was withheld, and never applied; give {in_force} as --previous.")
+        return previous_of(str(path))
     caution = numbers_of(first, "caution", source).iloc[0]
     start = pd.to_datetime(_texts(first, "valid_from").iloc[0], utc=True, format="ISO8601", errors="coerce")
     return Previous(
@@ -128,6 +140,7 @@ def previous_of(given: str | pd.DataFrame) -> Previous:
         request=_texts(table, "request"),
         request_before=_texts(table, "request_before"),
         size_confirmed=_texts(table, "size_confirmed"),
+        table=table,
         model=_texts(first, "model").iloc[0] or None,
         caution=None if np.isnan(caution) else float(caution),
         start=None if pd.isna(start) else start.tz_localize(None).to_datetime64().astype("datetime64[s]"),

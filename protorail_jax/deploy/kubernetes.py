@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import yaml
 
-from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.core.text import counted
 from protorail_jax.deploy import patches
+from protorail_jax.deploy.inputs import ABSENT
 from protorail_jax.deploy.manifests import Manifests, Object, Skip, dig, namespace_of
 from protorail_jax.deploy.patches import Patch, Target, Wanted
 from protorail_jax.deploy.recommendation import Recommendation
@@ -46,6 +47,7 @@ _STOP = """{
     echo "The rollout of $1 $2 did not finish, so no further object was patched." >&2
     exit 1
   }"""
+_KEPT_ABSENT = np.timedelta64(400, "D")  # a CronJob may run once a year
 
 
 class _Quoted(str):
@@ -171,6 +173,39 @@ def _columns(
     return texts | {"previous_vcpus": vm_ids.map(recommendation.sizes["previous"])}
 
 
+def with_absent(recommendation: Recommendation) -> pd.DataFrame:
+    """The table, and a row for each container of --previous that has no rate now.
+
+    Its lowered request stays in force, so only this row still knows the size that it had.
+    """
+    table, previous = recommendation.table, recommendation.previous
+    if previous is None:
+        return table
+    first = table.iloc[0]
+    gone = previous.vcpus.mask(previous.size_confirmed == "no").dropna().index.difference(table["vm_id"])
+    since = previous.table.get("absent_since", pd.Series()).reindex(gone).replace("", None)
+    since = since.fillna(first["valid_from"])
+    age = pd.Timestamp(first["valid_from"]) - pd.to_datetime(since, utc=True, errors="coerce")
+    absent = pd.DataFrame(
+        {
+            "rate": previous.rate,
+            "reason": "No row in the last day. Its request stays, and its size is kept for its return.",
+            "guardrail": ABSENT,
+            "vcpus": previous.vcpus,
+            "previous_vcpus": previous.vcpus,
+            "size_confirmed": previous.size_confirmed,
+            "absent_since": since,
+            **first[["caution", "valid_from", "valid_until", "model", "synthetic", "unsafe"]],
+        },
+        index=gone[age < _KEPT_ABSENT],
+    )
+    if absent.empty:
+        return table
+    whole = table.astype(dict.fromkeys(table.select_dtypes("integer"), "Int64"))
+    listed = pd.concat([whole, absent.rename_axis("vm_id").reset_index()], ignore_index=True)
+    return listed.assign(row_count=len(listed))
+
+
 def render(recommendation: Recommendation, form: str, manifests: Manifests | None) -> Rendered:
     found, skipped = _patches(recommendation, form, manifests)
     changed = {target: patch for target, patch in found.items() if patch.changes}
@@ -178,11 +213,6 @@ def render(recommendation: Recommendation, form: str, manifests: Manifests | Non
         {target: getattr(each, way) for target, each in changed.items()} for way in ("forward", "back")
     )
     site, warnings = recommendation.model.site, [_UNCHECKED[form]] * (manifests is None)
-    if site.period_hours < HOURS_PER_DAY:
-        warnings.append(
-            f"The rates hold for {site.period_hours} h, but a new request takes a restart. Train with "
-            "--period_hours=24 or 168, as often as you will apply them."
-        )
     if down := [f"{target.namespace}/{target.name}" for target, patch in changed.items() if patch.outage]:
         warnings.append(
             f"Applying takes {counted(len(down), 'workload')} down until the new pods start, by the Recreate "

@@ -31,7 +31,7 @@ def render(recommendation: Recommendation, withheld: bool) -> str:
     totals = recommendation.totals
     gauges = [
         _gauge("last_run_timestamp_seconds", "When recommend last finished", int(time.time())),
-        _gauge("withheld", "1 if --strict wrote no rates", withheld),
+        _gauge("withheld", "1 if the rates were withheld as unsafe", withheld),
         _gauge(
             "unsafe",
             "1 for each cause that makes the rates unsafe to apply",

@@ -13,14 +13,14 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import percent
 from protorail_jax.core.votes import Vote
 from protorail_jax.deploy import drift
+from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import Calibrated, task_of
 from protorail_jax.evaluation.emitted import unwrapped
-from protorail_jax.evaluation.verdict import LEAST_EXPECTED
 from protorail_jax.kitl import standing
 from protorail_jax.learning.exemplars import Prototype, prototypes_of
 from protorail_jax.learning.inference import of_seed
 from protorail_jax.learning.prototype_policy import Trained, has_prototypes
-from protorail_jax.policy import Policy, Task
+from protorail_jax.policy import Forecast, Policy, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
 from protorail_jax.telemetry.trace import Trace
 
@@ -31,6 +31,7 @@ class Caution(NamedTuple):
     most: float
     budget_met: bool  # on the calibration hours
     host_hours: float  # that the calibration rests on
+    margin_cost: float | None = None  # the share of hosts that it added for doubt; older formats added none
 
 
 class Origin(NamedTuple):
@@ -62,6 +63,7 @@ class Model:
     advice: tuple[standing.Row, ...] = ()
     # `advice` on the VMs of the data in hand, once `advised_on` has seen it.
     votes: tuple[Vote, ...] = ()
+    platform: str | None = None  # if one was named, `site` holds its terms or the user's word on them
 
     def __repr__(self) -> str:
         return f"<Model {self.id}: {self.name} on {self.origin.source!r} at risk {self.risk.risk:g}>"
@@ -79,6 +81,11 @@ class Model:
         return Task(self.site, self.risk.risk, advice=self.votes)
 
     @property
+    def floor_from(self) -> float:
+        """For `Forecast.rate`."""
+        return frontier.floor_from(self.policy, self.site)
+
+    @property
     def as_only_seed(self) -> Tree:
         """The parameters with a leading seed axis."""
         return jax.tree.map(lambda leaf: leaf[None], self.parameters)
@@ -88,20 +95,38 @@ class Model:
         risk, caution, caveats = self.risk.risk, self.caution, []
         if not caution.budget_met:
             caveats.append(
-                f"The budget of {percent(risk)} was not met in calibration, even at the most caution. Raise "
-                "--risk, or lower --admit_share."
+                f"The budget of {percent(risk)} was not met in calibration even at the most caution, or was "
+                "broken in the back-test that wrote this model. Raise --risk, lower --admit_share, or train "
+                "on newer data."
+            )
+        elif caution.value > self.floor_from and caution.host_hours:
+            floor = float(Forecast(0.0, 0.0).rate(caution.value, self.floor_from))
+            caveats.append(
+                f"No multiple of the rates of {self.name} kept the budget in calibration, so every VM "
+                f"reserves at least {floor:.0%} of its request. `backtest` may show a leaner policy."
             )
         elif caution.value <= caution.least:
             caveats.append(
                 "Even the least caution kept the budget in calibration, so those hours do not show where "
-                "risk begins. That happens when memory, or the full requests of new VMs, fill the hosts. "
-                "Check with `backtest` before you use a rate."
+                "risk begins. That happens when memory fills the hosts. Check with `backtest` before you "
+                "use a rate."
             )
-        if risk * caution.host_hours < LEAST_EXPECTED:
+        if not caution.host_hours:
+            caveats.append(
+                "No VM had a rate in calibration, so every VM keeps its full request. Give a longer history: "
+                "a VM needs a day of it, and with --restart_days a restart after that."
+            )
+        elif risk * caution.host_hours < frontier.LEAST_EXPECTED:
+            consequence = (
+                "The real risk may be several times the budget."
+                if caution.margin_cost is None
+                else f"So the caution is higher, at a cost of {caution.margin_cost:.0%} more hosts. A longer "
+                "history (up to three weeks), more VMs or a larger --risk would lower it."
+            )
             caveats.append(
                 f"The data is too short to support a budget of {percent(risk)}: calibration rests on "
-                f"{caution.host_hours:,.0f} host-hours, and {LEAST_EXPECTED / risk:,.0f} are needed. The "
-                "real risk may be several times the budget."
+                f"{caution.host_hours:,.0f} host-hours, and {frontier.LEAST_EXPECTED / risk:,.0f} are "
+                f"needed. {consequence}"
             )
         return caveats
 
@@ -117,8 +142,9 @@ def end_of(trace: Trace) -> np.datetime64:
 
 def caution_of(calibrated: Calibrated, index: int = 0) -> Caution:
     """Of the seed at `index`."""
-    value, least, most = map(float, (calibrated.caution[index], *calibrated.cautions[[0, -1]]))
-    return Caution(value, least, most, bool(calibrated.met[index]), float(calibrated.host_hours))
+    value, met = float(calibrated.caution[index]), bool(calibrated.met[index])
+    cost = float(np.broadcast_to(calibrated.margin_cost, calibrated.caution.shape)[index])
+    return Caution(value, *calibrated.caution_range, met, float(calibrated.host_hours), cost)
 
 
 def check_deployable(name: str, policy: Policy) -> None:

@@ -15,7 +15,7 @@ from protorail_jax.deploy.hot_hosts import most_hot
 from protorail_jax.deploy.inputs import numbers_of
 from protorail_jax.deploy.recommendation import Recommendation
 from protorail_jax.deploy.rendered import Rendered, against, comments
-from protorail_jax.evaluation import guardrails
+from protorail_jax.evaluation import frontier, guardrails
 from protorail_jax.evaluation.calibration import Tracker
 from protorail_jax.evaluation.emitted import Pooled
 from protorail_jax.policy import Forecast
@@ -175,7 +175,9 @@ def _by_cluster(
 ) -> Rendered:
     """One ratio lets busy VMs gather on a host, so the pooled rate gets a calibration of its own."""
     model, table, plain = recommendation.model, recommendation.table, recommendation.plain
-    caution = calibrated_on(recommendation.trace.by_replica(), model, Pooled(model.policy), track)
+    pooled = Pooled(model.policy)
+    caution = calibrated_on(recommendation.trace.by_replica(), model, pooled, track)
+    floor_from = frontier.floor_from(pooled, model.site)
     clusters = table.groupby("cluster").indices
     checks, commands, lines = [], [], []
     for number, (cluster, rows) in enumerate(clusters.items(), 1):
@@ -183,7 +185,7 @@ def _by_cluster(
         base, margin = (guardrails.pooled(np.asarray(part)[rows], vcpus) for part in plain[:2])
         own = vms if len(clusters) == 1 else vms[vms["cluster"] == cluster]
         held, size = own["vcpus"][own["held"]].sum(), own["vcpus"].sum()
-        cores = Forecast(base, margin).rate(caution.value) * (size - held) + held
+        cores = Forecast(base, margin).rate(caution.value, floor_from) * (size - held) + held
         rate = max(float(cores), own["reserved_cores"].sum()) / size
         ratio = _rounded_down(model.site.admit_share / float(rate))
         variable = "AGGREGATE" if len(clusters) == 1 else f"AGGREGATE_{number}"
@@ -196,7 +198,10 @@ def _by_cluster(
         "One ratio for all hosts saves far less than rates for each VM, and cannot protect a pinned VM. "
         "With a host column in --inventory, each host gets its own.",
         *_held_warnings(vms),
-        *(f"For that ratio: {text}" for text in dataclasses.replace(model, caution=caution).caveats()),
+        *(
+            f"For that ratio: {text}"
+            for text in dataclasses.replace(model, policy=pooled, caution=caution).caveats()
+        ),
     ]
     return Rendered("".join(checks + commands), lines, warnings)
 

@@ -165,7 +165,10 @@ def recommend(
     def by_row(values: pd.Series) -> np.ndarray:
         return values.reindex(table["vm_id"]).to_numpy(float)
 
-    vcpus, advised = table["vcpus"].to_numpy(), np.asarray(plain.rate(caution)).round(_DECIMALS)
+    vcpus, advised = (
+        table["vcpus"].to_numpy(),
+        np.asarray(plain.rate(caution, model.floor_from)).round(_DECIMALS),
+    )
     own_floor = np.fmax(by_row(inventory.min_rate), by_row(inventory.min_cores) / np.maximum(vcpus, 1e-6))
     floor = np.fmax(guardrails.floor_of(vcpus, options), np.minimum(own_floor, 1)).round(_DECIMALS)
     sustained = guardrails.sustained_use(fleet, hours, coming.vcpus[:, 0], model.site.period_hours)[present]
@@ -198,7 +201,7 @@ def recommend(
     warnings += [
         *map(Notice, _at_cap(table)),
         *safety.of_vms(table, trace, inventory, previous),
-        *safety.of_data(trace, model.site.period_hours, previous),
+        *safety.of_data(trace, previous),
         *safety.of_model(model, running),
     ]
     table = table[[*first, *table.columns.drop(first)]]

@@ -116,7 +116,7 @@ def run_backtest(
                 policies[name],
                 fitted.state,
                 _test_lanes(fitted, risk, options),
-                (fitted.cautions[0], fitted.cautions[-1]),
+                fitted.caution_range,
                 kept_lanes=int(name == placements_of),
                 on_history=on_history,
             )

@@ -14,7 +14,7 @@ from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
-from protorail_jax.evaluation import frontier, look_ahead, playback
+from protorail_jax.evaluation import frontier, look_ahead, playback, protocol
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
@@ -27,6 +27,22 @@ class Calibrated(NamedTuple):
     caution: np.ndarray  # [S]
     met: np.ndarray  # [S] bool: some caution kept the budget on the calibration hours
     host_hours: float  # that the calibration rests on, for one seed
+    margin_cost: Any = 0.0  # [S] the share of hosts added to those that would just have kept the budget
+
+    @property
+    def caution_range(self) -> tuple[float, float]:
+        """For the controller: the grid, or as far beyond it as calibration had to go."""
+        return float(self.cautions[0]), float(max(self.cautions[-1], self.caution.max()))
+
+
+class _Counts(NamedTuple):
+    """What the replays of calibration gave for one policy."""
+
+    hot: np.ndarray  # [S, replays, cautions]
+    host_hours: np.ndarray  # the same
+    hours: int  # that any replay covers
+    distinct: float  # the share of the host-hours that are no repeats
+    fixed: bool  # every caution reserved the same
 
 
 def task_of(site: SiteOptions, risk: RiskOptions) -> Task:
@@ -48,7 +64,7 @@ def fit_and_calibrate(
     track: Tracker = untracked,
     spread: Spread = map,
 ) -> dict[str, Calibrated]:
-    """Fits before `hours`, calibrates on them, then lets each policy catch up with them.
+    """Fits before `hours`, calibrates on them and on earlier ones, then lets each policy catch up.
 
     Each seed is calibrated on its own replay, as it would be if it were run alone.
     """
@@ -76,6 +92,89 @@ def fit_and_calibrate(
     return {name: (of_learners | of_rules)[name] for name in policies}
 
 
+def _replay_grids(
+    entries: Mapping[str, playback.Entry],
+    fleet: Fleet,
+    hours: np.ndarray,
+    task: Task,
+    level: str,
+    spread: Spread,
+) -> dict[str, _Counts]:
+    # The planner moves VMs for the risk itself, so its first packing matters little.
+    stretches = [hours] if task.site.placement == "planned" else protocol.calibration_replays(fleet, hours)
+    # Many clusters share the stretches out, so that each is replayed once.
+    dealt = len(protocol.split_clusters(fleet, task.site.max_cluster_vms)) >= 2 * len(stretches)
+
+    def replay(index: int) -> dict[str, playback.Played]:
+        part = dataclasses.replace(task, progress=lambda done: task.progress((index + done) / len(stretches)))
+        clusters = slice(index, None, len(stretches)) if dealt else slice(None)
+        return playback.play(entries, fleet, stretches[index], part, level, spread, clusters)
+
+    played = list(map(replay, range(len(stretches))))
+
+    def total(name: str, field: str) -> np.ndarray:
+        by_lane = np.stack([getattr(each[name].outcome, field).sum(axis=1) for each in played])
+        return by_lane.reshape(len(stretches), len(task.seeds), -1).swapaxes(0, 1)
+
+    covered = len(np.unique(stretches))
+    distinct = 1.0 if dealt else covered / np.size(stretches)
+
+    def counts(name: str) -> _Counts:
+        fixed = not np.ptp(total(name, "saved_cores"), axis=-1).any()
+        return _Counts(total(name, "hot"), total(name, "hosts"), covered, distinct, fixed)
+
+    return {name: counts(name) for name in entries}
+
+
+def _calibrated(grid: np.ndarray, counts: _Counts, risk: float) -> Calibrated:
+    """Without its state."""
+    by_seed = [
+        frontier.calibrate(grid, hot, host_hours, risk, counts.hours, counts.distinct)
+        for hot, host_hours in zip(counts.hot, counts.host_hours, strict=True)
+    ]
+    caution, met, cost = map(np.array, zip(*by_seed, strict=True))
+    host_hours = counts.distinct * counts.host_hours.sum(axis=1).mean(axis=0)
+    return Calibrated(None, grid, caution, met, float(np.interp(caution.mean(), grid, host_hours)), cost)
+
+
+def _calibrate(
+    policies: Mapping[str, Policy],
+    states: Mapping[str, Any],
+    fleet: Fleet,
+    hours: np.ndarray,
+    task: Task,
+    level: str,
+    spread: Spread,
+) -> dict[str, Calibrated]:
+    """Where no caution of its grid keeps the budget, a policy goes on through floors to full requests."""
+
+    def replay(grids: Mapping[str, np.ndarray]) -> dict[str, _Counts]:
+        def entry(name: str) -> playback.Entry:
+            lanes, ends = grid_lanes(grids[name], len(task.seeds)), (grids[name][0], grids[name][-1])
+            return playback.Entry(policies[name], states[name], lanes, ends, rated_only=True)
+
+        return _replay_grids({name: entry(name) for name in grids}, fleet, hours, task, level, spread)
+
+    grids = {name: frontier.caution_grid(policy, task.site) for name, policy in policies.items()}
+    counts = replay(grids)
+    found = {name: _calibrated(grids[name], counts[name], task.risk) for name in policies}
+    # A ratio that no caution changes is scored as it is.
+    enough = {name: (own.met | counts[name].fixed) & (own.host_hours > 0) for name, own in found.items()}
+    floors = {
+        name: frontier.floor_grid(first)
+        for name, policy in policies.items()
+        if not enough[name].all() and np.isfinite(first := frontier.floor_from(policy, task.site))
+    }
+    for name, own in (replay(floors) if floors else {}).items():
+        plain, floored = found[name], _calibrated(floors[name], own, task.risk)
+        found[name] = plain._replace(
+            caution=np.where(enough[name], plain.caution, floored.caution),
+            met=np.where(enough[name], plain.met, floored.met),
+            margin_cost=np.where(enough[name], plain.margin_cost, floored.margin_cost),
+        )
+    return found
+
+
 def _fit_together(
     policies: Mapping[str, Policy],
     track: Tracker,
@@ -89,20 +188,15 @@ def _fit_together(
     def tracked(description: str) -> Task:
         return dataclasses.replace(task, progress=track(description))
 
-    def fit(name: str) -> playback.Entry:
+    def fit(name: str) -> Any:
         held_out = fleet.before(hours[-1] + 1) if policies[name].interactive else None
         training = dataclasses.replace(tracked(f"Training {name}"), held_out=held_out)
         state = policies[name].fit(fleet.before(hours[0]), training)
         look_ahead.check(name, policies[name], state, fleet.before(hours[-1] + 1), hours, task)
-        cautions = frontier.caution_grid(policies[name], task.site)
-        return playback.Entry(
-            policies[name], state, grid_lanes(cautions, len(task.seeds)), (cautions[0], cautions[-1])
-        )
+        return state
 
     one_by_one = any(policy.interactive for policy in policies.values())
-    entries = dict(
-        zip(policies, map(fit, policies) if one_by_one else in_threads(fit, policies), strict=True)
-    )
+    states = dict(zip(policies, map(fit, policies) if one_by_one else in_threads(fit, policies), strict=True))
     if given_up.is_set():  # after an error or Ctrl-C in another thread
         return {}
     calibrating = dataclasses.replace(tracked("Calibrating"), heeds_down_votes=False)
@@ -110,27 +204,14 @@ def _fit_together(
     @functools.cache
     def refit(name: str) -> Any:
         past = fleet.before(hours[-1] + 1)
-        return policies[name].refit(entries[name].state, past, tracked(f"Refitting {name}"))
+        return policies[name].refit(states[name], past, tracked(f"Refitting {name}"))
 
     # These refit beside the replay. Another policy's refit might change the state that is being replayed.
     beside = [functools.partial(refit, name) for name in policies if type(policies[name]) is PrototypePolicy]
-    replay = functools.partial(playback.play, entries, fleet, hours, calibrating, level, spread)
-    played = in_threads(operator.call, [replay, *beside])[0]
-
-    def calibrate(name: str) -> Calibrated:
-        entry = entries[name]
-        outcome, cautions = played[name].outcome, np.asarray(entry.lanes.caution[: frontier.CAUTIONS])
-        hot, host_hours = (
-            field.sum(axis=1).reshape(len(task.seeds), -1) for field in (outcome.hot, outcome.hosts)
-        )
-        by_seed = [
-            frontier.calibrate(cautions, *counts, task.risk) for counts in zip(hot, host_hours, strict=True)
-        ]
-        caution, met = zip(*by_seed, strict=True)
-        support = float(np.interp(np.mean(caution), cautions, host_hours.mean(axis=0)))
-        return Calibrated(refit(name), cautions, np.array(caution), np.array(met), support)
-
-    return dict(zip(policies, in_threads(calibrate, policies), strict=True))
+    calibrate = functools.partial(_calibrate, policies, states, fleet, hours, calibrating, level, spread)
+    found = in_threads(operator.call, [calibrate, *beside])[0]
+    refitted = dict(zip(policies, in_threads(refit, policies), strict=True))
+    return {name: found[name]._replace(state=refitted[name]) for name in policies}
 
 
 def for_the_test(policy: Policy, calibrated: Calibrated, site: SiteOptions) -> tuple[Calibrated, bool]:

@@ -5,17 +5,25 @@ from typing import NamedTuple
 import numpy as np
 import scipy.optimize
 
-from protorail_jax.policy import Policy
+from protorail_jax.policy import MIN_RATE, Policy
 from protorail_jax.settings import SiteOptions
 
 CAUTIONS = 20
 # Factors on the load of the planner's scenarios. Hosts are whole, so finer steps would repeat placements.
 PLANNER_CAUTIONS = np.array([0.8, 0.86, 0.9, 0.94, 0.97, 1.0, 1.03, 1.06, 1.1, 1.15, 1.22, 1.32])
+# Calibration aims at this share of the budget, since the next week's hot rate differs from the last ones'.
+AIM = 0.6
+LEAST_EXPECTED = 10  # hot host-hours that a budget must allow, for the data to tell it from its double
+# Hosts share their fleet's heavy days, so no number of them makes up for fewer hours than these.
+LEAST_HOURS = 400
+# Short of either, caution is multiplied by the shortfall to this power: by 1.17 for a tenth of the data.
+SHORTFALL_POWER = 0.07
 
 
 class Calibration(NamedTuple):
     caution: float
     met: bool  # False: even the most caution passed the budget on the calibration hours
+    margin_cost: float = 0.0  # the share of hosts added to those that would just have kept the budget
 
 
 def caution_grid(policy: Policy, site: SiteOptions) -> np.ndarray:
@@ -27,6 +35,16 @@ def caution_grid(policy: Policy, site: SiteOptions) -> np.ndarray:
     if ends[0] <= 0 <= ends[1]:
         steps[np.abs(steps).argmin()] = 0
     return np.round(np.exp(np.sinh(steps) / 2), 4)
+
+
+def floor_from(policy: Policy, site: SiteOptions) -> float:
+    """The caution above which a floor rises under the policy's rates; see `Forecast.rate`."""
+    return np.inf if site.placement == "planned" else float(caution_grid(policy, site)[-1])
+
+
+def floor_grid(first: float) -> np.ndarray:
+    """Ascending cautions from `first`, where the floor begins to rise, to full requests."""
+    return first * np.geomspace(1, MIN_RATE**-0.5, CAUTIONS)
 
 
 def monotone(hot_rate: np.ndarray) -> np.ndarray:
@@ -49,17 +67,38 @@ def _crossing(hot_rate: np.ndarray, risk: float) -> float | None:
     return first - 1 + (above - wanted) / (above - below)
 
 
-def calibrate(cautions: np.ndarray, hot: np.ndarray, host_hours: np.ndarray, risk: float) -> Calibration:
-    """The least caution that keeps the budget, from the hot and all host-hours at each.
+def least_caution(cautions: np.ndarray, hot: np.ndarray, host_hours: np.ndarray, risk: float) -> float:
+    """That keeps `risk`, from the hot and all host-hours at each caution; the most if none does."""
+    index = _crossing(monotone(hot / np.maximum(host_hours, 1)), risk)
+    return float(cautions[-1] if index is None else np.interp(index, np.arange(len(cautions)), cautions))
 
-    It aims about one hot host-hour lower, since the least caution that passed is partly the luckiest.
+
+def calibrate(
+    cautions: np.ndarray, hot: np.ndarray, host_hours: np.ndarray, risk: float, hours: int, distinct: float
+) -> Calibration:
+    """A caution that should keep the budget, from the hot and all host-hours of replays at each of them.
+
+    Those are [replays, cautions], the latest replay first. The replays cover so many `hours`, and as they
+    overlap, only the share `distinct` of their host-hours are no repeats.
     """
-    allowed = risk * host_hours.mean()
-    hot_rate = monotone(hot / host_hours)
-    index = _crossing(hot_rate, risk * allowed / (allowed + 1))
-    if index is None:
-        return Calibration(float(cautions[-1]), met=bool(hot_rate[-1] <= risk))
-    return Calibration(float(np.interp(index, np.arange(len(cautions)), cautions)), met=True)
+    all_hot, all_hours = hot.sum(axis=0), host_hours.sum(axis=0)
+    if not all_hours.all():  # nothing was replayed, so nothing speaks for less than the most caution
+        return Calibration(float(cautions[-1]), met=True)
+
+    def hosts(caution: float) -> float:
+        return float(np.interp(caution, cautions, all_hours))
+
+    aimed = max(
+        least_caution(cautions, all_hot, all_hours, AIM * risk),
+        least_caution(cautions, hot[0], host_hours[0], risk),  # calmer weeks do not excuse a rising load
+    )
+    # Where memory fills the hosts, a replay stays cool at any caution. Less than the policy's own then
+    # saves no host, and would be unsafe once the memory is there.
+    free = cautions[(cautions <= 1) & (all_hours <= hosts(aimed))].max(initial=aimed)
+    shortfall = max(LEAST_EXPECTED / (risk * distinct * hosts(aimed)), LEAST_HOURS / hours, 1)
+    caution = float(min(max(aimed * shortfall**SHORTFALL_POWER, free), cautions[-1]))
+    cost = max(hosts(caution) / hosts(least_caution(cautions, all_hot, all_hours, risk)) - 1, 0.0)
+    return Calibration(caution, bool(monotone(all_hot / all_hours)[-1] <= risk), cost)
 
 
 def unbeaten(hosts: np.ndarray, hot_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

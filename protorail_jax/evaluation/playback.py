@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.devices import in_threads
 from protorail_jax.core.errors import InputError
@@ -18,7 +19,7 @@ from protorail_jax.core.padding import padded_fleet, staggered
 from protorail_jax.core.progress import silent
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
-from protorail_jax.evaluation import protocol
+from protorail_jax.evaluation import frontier, protocol
 from protorail_jax.evaluation.advised import advised, votes_in_rates, votes_on
 from protorail_jax.evaluation.emitted import AtRestarts
 from protorail_jax.evaluation.planned import sweep_planned
@@ -41,6 +42,7 @@ class Entry(NamedTuple):
     caution_range: tuple[float, float]
     kept_lanes: int = 0  # so many of the first lanes keep their placements
     on_history: bool = False  # the planner reads history and the policy's beliefs, not its rates
+    rated_only: bool = False  # leaves out the VMs that it holds at their full request
 
 
 class Placements(NamedTuple):
@@ -66,6 +68,16 @@ def forecast_of(name: str, policy: Policy, state: Any, cluster: ClusterHours, le
     return forecast if tally is None else advised(forecast, tally)
 
 
+def _left_out(entry: Entry, forecast: Forecast, cluster: ClusterHours) -> np.ndarray:
+    """[T, V] for `rated_only`. A new VM's full request is slack for its neighbours, which hides the risk
+    of their rates, and which goes when that VM has a day of history."""
+    live = cluster.fleet.live[:, cluster.hours].T
+    if not entry.rated_only or isinstance(entry.policy, FixedRate):
+        return np.zeros_like(live)
+    held = np.asarray(forecast.base) >= 1
+    return live & (held.all(axis=0) if held.ndim == 3 else held)
+
+
 def _play_planned(name: str, entry: Entry, batch: ClusterBatch, level: str) -> Both:
     def of_cluster(cluster: ClusterHours) -> Replayed:
         knowledge = (
@@ -78,6 +90,8 @@ def _play_planned(name: str, entry: Entry, batch: ClusterBatch, level: str) -> B
             and (tally := votes_on(entry.policy, entry.state, cluster)) is not None
         ):
             knowledge = knowledge._replace(extra=extra_share(tally))
+        if isinstance(knowledge, Forecast):
+            (cluster,) = ClusterBatch([cluster], 1).without([_left_out(entry, knowledge, cluster)]).clusters
         return sweep_planned(cluster, knowledge, entry.lanes, entry.caution_range)
 
     replayed = jax.tree.map(lambda *fields: np.stack(fields), *map(of_cluster, batch.clusters))
@@ -89,14 +103,22 @@ def _play_together(entries: Mapping[str, Entry], batch: ClusterBatch, level: str
     def swept(name: str) -> Swept:
         entry = entries[name]
         forecasts = [forecast_of(name, entry.policy, entry.state, each, level) for each in batch.clusters]
-        return Swept(forecasts, entry.lanes, entry.caution_range)
+        floor_from = frontier.floor_from(entry.policy, batch.clusters[0].task.site)
+        return Swept(forecasts, entry.lanes, entry.caution_range, floor_from)
+
+    def batch_for(policy: Swept, entry: Entry) -> ClusterBatch:
+        return batch.without(list(map(functools.partial(_left_out, entry), policy.forecasts, batch.clusters)))
 
     def kept(policy: Swept, entry: Entry) -> Replayed | None:
         first = policy._replace(lanes=Lane(*(field[: entry.kept_lanes] for field in entry.lanes)))
         return sweep_policies(batch, [first], keep_placements=True)[0] if entry.kept_lanes else None
 
     policies = in_threads(swept, entries)
-    return list(zip(sweep_policies(batch, policies), map(kept, policies, entries.values()), strict=True))
+    batches, replayed = list(map(batch_for, policies, entries.values())), dict[int, Replayed]()
+    for shared in {id(each): each for each in batches}.values():
+        indices = [index for index, each in enumerate(batches) if each is shared]
+        replayed.update(zip(indices, sweep_policies(shared, [policies[at] for at in indices]), strict=True))
+    return [(replayed[at], kept(policies[at], entry)) for at, entry in enumerate(entries.values())]
 
 
 def _added(total: Replayed | None, clusters: Replayed) -> Replayed:
@@ -159,9 +181,11 @@ def play(
     task: Task,
     level: str,
     spread: Spread = map,
+    some_clusters: slice = slice(None),
 ) -> dict[str, Played]:
     """Replays every entry. Only one batch's forecasts are in a process's memory at a time."""
     clusters = protocol.split_clusters(fleet, task.site.max_cluster_vms)
+    alone, clusters = len(clusters) == 1, clusters[some_clusters]
     fleet, shape = fleet.before(hours[-1] + 1), (len(hours), len(fleet.live))
     kept = {
         name: Placements(
@@ -178,7 +202,7 @@ def play(
         vms = call.vms if task.site.placement == "planned" else staggered(call.vms)
 
         def own_hours(members: np.ndarray) -> ClusterHours:
-            if len(clusters) == 1:
+            if alone:
                 return ClusterHours(fleet, hours, quiet, members)
             own_task = dataclasses.replace(quiet, memo=Memo())  # which goes when the batch is done
             return ClusterHours(padded_fleet(fleet, members, vms), hours, own_task, members)

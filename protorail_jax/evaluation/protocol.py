@@ -12,6 +12,7 @@ from protorail_jax.settings import SiteOptions
 from protorail_jax.telemetry.trace import Trace
 
 LEAST_TRAINING_HOURS = WARM_HOURS + 12
+REPLAYS = 4  # of calibration
 
 
 class Fold(NamedTuple):
@@ -56,6 +57,20 @@ def final_calibration(trace: Trace) -> np.ndarray:
     """The hours that calibrate a model which is trained on all the data."""
     observed = trace.fleet.observed_hours()
     return _calibration(trace, observed, HOURS_PER_WEEK, "give at least 3 days, better 2 weeks")
+
+
+def calibration_replays(fleet: Fleet, hours: np.ndarray) -> list[np.ndarray]:
+    """The calibration `hours`, and earlier stretches as long, each about half a stretch before the next.
+
+    One replay would rest on one week's bursts, and on the load at the hour when its VMs were packed.
+    These start at four times of day, six hours apart.
+    """
+    observed = fleet.before(hours[-1] + 1).observed_hours()
+    first = len(observed) - len(hours)
+    room = max(first - WARM_HOURS, 0)
+    step = max(min(len(hours) // 2, room // (REPLAYS - 1)) - 6, 0) // 12 * 12 + 6
+    backs = [back for back in range(step, REPLAYS * step, step) if back <= room]
+    return [hours, *(observed[first - back :][: len(hours)] for back in backs)]
 
 
 def check_fits(trace: Trace, site: SiteOptions) -> None:

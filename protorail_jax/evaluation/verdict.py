@@ -10,10 +10,10 @@ import pandas as pd
 
 from protorail_jax.evaluation import equal_risk, metrics
 from protorail_jax.evaluation.backtest import Backtest
+from protorail_jax.evaluation.frontier import LEAST_EXPECTED
 
 TIE = 0.02  # host counts within this share of each other are a tie
 MOST_NEAR = 2.0  # times the budget; a hot rate above it breaks the budget, however wide its interval
-LEAST_EXPECTED = 10  # hot host-hours that a budget must allow, for the data to tell it from its double
 
 Result = Literal["won", "tied", "lost", "broke_budget", "unopposed", "no_learner"]
 
@@ -58,6 +58,7 @@ class Verdict:
     rival: str | None  # the rule with the fewest hosts at the subject's hot rate
     saving: float  # the share of the rival's hosts that the subject does without, at equal risk; may be NaN
     expected_hot: float  # hot host-hours that the budget allows one seed, in the test or calibration if fewer
+    margin_cost: float = 0.0  # the share of hosts that calibration added for its doubt, to the subject
 
     @property
     def too_short(self) -> bool:
@@ -167,4 +168,5 @@ def judge(backtest: Backtest, risk: float, subject: str | None = None, by_peak: 
         rival=rival.policy if rival else None,
         saving=1 - own.hosts / rival.hosts_at_equal_risk if own and rival else math.nan,
         expected_hot=risk * min(measured.host_hours, backtest.calibrated[measured.policy].host_hours),
+        margin_cost=float(np.mean(backtest.calibrated[measured.policy].margin_cost)),
     )

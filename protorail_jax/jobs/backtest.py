@@ -1,10 +1,9 @@
 """`backtest`: train, calibrate and replay held-out time, then say what won and how to deploy it."""
 
 import dataclasses
-import shlex
+import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -12,8 +11,9 @@ from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over
+from protorail_jax.deploy import checkpoint
 from protorail_jax.deploy.advice import tells_kinds
-from protorail_jax.deploy.model import check_deployable, model_of
+from protorail_jax.deploy.model import Model, check_deployable, model_of
 from protorail_jax.evaluation.backtest import check_inputs, run_backtest
 from protorail_jax.evaluation.emitted import unwrapped
 from protorail_jax.evaluation.policies import POLICIES, named_policies
@@ -53,9 +53,9 @@ def _policies(settings: BacktestSettings, own: Mapping[str, Policy]) -> dict[str
 
 
 def to_deploy(verdict: Verdict, policies: Mapping[str, Policy]) -> str | None:
-    """The winner. Without one that can be deployed, the leanest that can and kept the budget."""
+    """The winner, if it can be deployed and broke no budget. Else the leanest that can and kept it."""
     able = {name: each for name, each in verdict.standings.items() if not policies[name].why_not_deployable}
-    if verdict.winner in able:
+    if verdict.winner in able and able[verdict.winner].budget != "broken":
         return verdict.winner
     best = leanest(each for each in able.values() if each.kind == "rule" or each.policy == verdict.subject)
     return best.policy if best else None
@@ -63,37 +63,20 @@ def to_deploy(verdict: Verdict, policies: Mapping[str, Policy]) -> str | None:
 
 def _train_command(name: str, policy: Policy, settings: BacktestSettings, in_memory: bool) -> str:
     """With every flag of this run that `train` needs to do the same."""
-    records = [
-        settings.data,
-        settings.site,
-        settings.risk,
-        settings.advice,
-        *[settings.model] * (policy.kind == "learner"),
-    ]
-    defaults = TrainSettings.defaults()
-    flags: dict[str, Any] = {"policy": name}
-    flags |= {"data": "FILE"} if in_memory else {}
-    for record in records:
-        flags |= {
-            flag: value
-            for flag, value in record.as_flags().items()
-            if value != defaults[flag] and flag != "seeds"
-        }
-    words = [
-        f"--{flag}={','.join(value) if isinstance(value, tuple) else value}" for flag, value in flags.items()
-    ]
-    return shlex.join(["protorail", "train", *words, "--out=runs/model"])
+    records = [settings.data, settings.platform, settings.site, settings.risk, settings.advice]
+    records += [settings.model] * (policy.kind == "learner")
+    flags = {flag: value for record in records for flag, value in record.as_flags().items()}
+    return TrainSettings.command(name, flags | ({"data": "FILE"} if in_memory else {}))
 
 
 def _deployment(
     verdict: Verdict, policies: Mapping[str, Policy], settings: BacktestSettings, in_memory: bool
 ) -> Deployment:
     name, winner = to_deploy(verdict, policies), verdict.winner
-    aside = (
-        f"{winner} cannot be deployed: {policies[winner].why_not_deployable}. "
-        if winner and winner != name
-        else ""
-    )
+    aside = ""
+    if winner and winner != name:
+        why = policies[winner].why_not_deployable or "without hindsight it broke the budget"
+        aside = f"{winner} cannot be deployed: {why}. "
     if name is None:
         return Deployment(f"{aside}No policy that can be deployed kept the budget.")
     if name == CURRENT:
@@ -164,16 +147,25 @@ def run(
         return done, lines
 
     shown = placed if has_prototypes(policies[placed]) else None
-    kept = settings.keep.checkpoint_of or shown
-    kept = to_deploy(verdict, policies) if kept == WINNER else kept
     progress, until = listener.track("Writing the outputs"), backtest.folds[-1].test[0]
     progress(0)
-    models = {
-        name: model_of(
-            name, policies[name], backtest.calibrated[name], trace, site, settings.risk, until, rows
-        )
-        for name in filter(None, {shown, kept})
-    }
-    lines += backtest_files.write(done, settings, models.get(shown or ""), models.get(kept or ""), out)
+
+    @functools.cache
+    def tested(name: str) -> Model:
+        calibrated = backtest.calibrated[name]
+        model = model_of(name, policies[name], calibrated, trace, site, settings.risk, until, rows)
+        met = model.caution.budget_met and verdict.standings[name].budget != "broken"
+        caution = model.caution._replace(budget_met=met)
+        return dataclasses.replace(model, caution=caution, platform=settings.platform.platform)
+
+    chosen = settings.keep.checkpoint_of
+    kept = chosen if chosen in policies else to_deploy(verdict, policies)
+    if chosen is None:
+        kept = kept or shown
+        if kept and (why := checkpoint.why_not_storable(tested(kept))):
+            listener.warn(f"No checkpoint is written. {why}")
+            kept = None
+    shown_model, kept_model = (tested(name) if name else None for name in (shown, kept))
+    lines += backtest_files.write(done, settings, shown_model, kept_model, out)
     progress(1)
     return done, lines

@@ -137,7 +137,7 @@ def write(
 
         if kept:
             checkpoint.save(kept, out / CHECKPOINT)
-            notes += [f"{out / CHECKPOINT} holds {kept.name}, as the last test began."] * (kept is not shown)
+            notes.append(f"{out / CHECKPOINT} holds {kept.name}, as the last test began.")
         elif (out / CHECKPOINT / checkpoint.MANIFEST).exists():
             notes.append(_set_aside(out / CHECKPOINT))
         coached = any(getattr(policy, "coach", None) for policy in run.policies.values())

@@ -16,6 +16,6 @@ def run(
     """Returns the files that it wrote."""
     files.check_outputs(exporting.paths_of(out), model_files(model, settings.parts))
     model = read_model(model, settings.parts)
-    if model.advice:
-        listener.warn(exporting.WITHOUT_ADVICE)
+    for caveat in model.caveats():
+        listener.warn(caveat)
     return exporting.export(model, out)

@@ -1,5 +1,6 @@
 """`recommend`: from settings to a recommendation, and from that to files."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -9,19 +10,32 @@ import pandas as pd
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.notices import Notice
+from protorail_jax.core.notices import Notice, causes_of, withheld_text
 from protorail_jax.core.progress import Tracker
 from protorail_jax.core.text import counted
-from protorail_jax.deploy import caution, inputs, metrics
+from protorail_jax.deploy import caution, inputs, metrics, safety
 from protorail_jax.deploy.advice import advised_on
 from protorail_jax.deploy.model import Model, end_of
 from protorail_jax.deploy.recommendation import Recommendation, recommend
 from protorail_jax.deploy.rendered import Rendered, against
 from protorail_jax.jobs import recommend_files
 from protorail_jax.jobs.inputs import model_files, read_hourly, read_model
-from protorail_jax.jobs.settings import Listener, RecommendSettings
-from protorail_jax.settings import CurrentOptions
-from protorail_jax.telemetry import freshness, tidy
+from protorail_jax.jobs.settings import Listener, RecommendSettings, TrainSettings
+from protorail_jax.settings import PLATFORM_TERMS, CurrentOptions
+from protorail_jax.telemetry import freshness, prometheus, tidy
+
+
+def _train_command(model: Model, settings: RecommendSettings, source: str) -> str:
+    """For this model's policy, hosts and budget, under the terms of the platform that is written for."""
+    form, data = settings.output.format, settings.data.data
+    terms = PLATFORM_TERMS[form]
+    site = model.site.as_flags() | terms | {"placement": "sticky"}
+    site["period_hours"] = max(model.site.period_hours, terms["period_hours"])
+    site["restart_days"] = model.site.restart_days or terms.get("restart_days", 0.0)
+    flags = settings.data.as_flags() | {"platform": form} | site | model.risk.as_flags()
+    if data and prometheus.is_url(data):
+        flags["data"] = source  # without a password
+    return TrainSettings.command(model.name, flags | ({"advice": "FILE"} if model.advice else {}))
 
 
 def _recommendation(
@@ -56,11 +70,29 @@ def _recommendation(
         warnings.append(
             Notice("The model was trained on hours that recalibrated it, which flatters it; prefer `train`.")
         )
+    model = dataclasses.replace(model, platform=settings.platform.platform or model.platform)
     seen = caution.seen_since(previous, start, model, settings.caution, settings.data)
     warnings += caution.warnings_of(seen, model, previous)
     in_force = caution.in_force(model, previous, start, seen)
     result = recommend(model, trace, in_force, settings.guards, inventory, previous)
-    return dataclasses.replace(result, warnings=warnings + result.warnings, seen=seen, sizes=sizes)
+    warnings += [*result.warnings, *safety.of_age(trace, site.period_hours, settings.safety.strict)]
+    if (form := settings.output.format) in PLATFORM_TERMS:
+        warnings += safety.of_platform(model, form, _train_command(model, settings, trace.source))
+    rates = result.table.copy()
+    # Not last, since a file that was cut short is known by the end of its last row.
+    rates.insert(list(rates).index("row_count"), "unsafe", " ".join(causes_of(warnings)))
+    return dataclasses.replace(result, table=rates, warnings=warnings, seen=seen, sizes=sizes)
+
+
+def unsafe_text(blocking: list[Notice], form: str) -> str:
+    """Why the command exits 3."""
+    if form in PLATFORM_TERMS:
+        return withheld_text(blocking, f"the files for {form}")
+    causes = causes_of(blocking)
+    return (
+        f"The rates are written, but unsafe to apply: {', '.join(causes)}. Mend what the warnings name, or "
+        f"accept it with --allow={','.join(causes)}."
+    )
 
 
 def _summary(recommendation: Recommendation, current: CurrentOptions) -> list[str]:
@@ -96,18 +128,20 @@ def run(
     """The result, and what to tell the user. The two tables stand in for `--data` and `--previous`."""
     recommend_files.check(out, settings, model_files(model, settings.parts))
     model, output, rendered = read_model(model, settings.parts), settings.output, Rendered()
-    recommendation = _recommendation(model, settings, table, previous_table, listener.track)
-    if out:
-        for warning in recommend_files.misnamed(out, output.format):
-            listener.warn(warning)
-        recommendation, rendered = recommend_files.render(recommendation, settings, listener.track)
-    withheld = settings.safety.strict and bool(settings.safety.blocking(recommendation.warnings))
-    lines = _summary(recommendation, settings.current)
-    if out and not withheld:
-        written = recommend_files.write(recommendation, rendered, out, output.format)
-        lines += [*rendered.lines, f"Wrote {', '.join(map(str, written))}"]
-    if output.metrics:
-        files.write_text(Path(output.metrics), metrics.render(recommendation, withheld))
+    with recommend_files.claimed(out, output.format) if out else contextlib.nullcontext():
+        recommendation = _recommendation(model, settings, table, previous_table, listener.track)
+        if out:
+            for warning in recommend_files.misnamed(out, output.format):
+                listener.warn(warning)
+            recommendation, rendered = recommend_files.render(recommendation, settings, listener.track)
+        blocking = settings.safety.blocking(recommendation.warnings)
+        withheld = bool(blocking) and output.format in PLATFORM_TERMS
+        lines = _summary(recommendation, settings.current)
+        if out and not (blocking and settings.safety.strict):
+            written = recommend_files.write(recommendation, rendered, out, output.format, withheld)
+            lines += [*rendered.lines * (not withheld), f"Wrote {', '.join(map(str, written))}"]
+        if output.metrics:
+            files.write_text(Path(output.metrics), metrics.render(recommendation, bool(blocking)))
     settings.safety.check_strict(recommendation.warnings, "the rates")
     for notice in recommendation.warnings:
         listener.warn(notice.text)

@@ -1,5 +1,6 @@
 """The files of `recommend`: their names, and writing them all or none."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable
@@ -9,9 +10,9 @@ import pandas as pd
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.notices import Notice
+from protorail_jax.core.notices import Notice, causes_of
 from protorail_jax.core.progress import Tracker
-from protorail_jax.deploy import kubernetes, openstack
+from protorail_jax.deploy import inputs, kubernetes, openstack
 from protorail_jax.deploy.manifests import read_manifests
 from protorail_jax.deploy.recommendation import Recommendation
 from protorail_jax.deploy.rendered import Rendered
@@ -19,10 +20,12 @@ from protorail_jax.jobs.settings import RecommendSettings
 
 FORMAT_VERSION = 1  # of the JSON
 _RATES = "rates.csv"
+_IN_FORCE = "in_force.csv"  # the last table that was not withheld, while later ones are
+_ROLLBACK = "rollback.sh"
 _BESIDE = {
-    "openstack": (_RATES,),
-    "kubernetes": (_RATES, "rollback.sh", "apply.sh"),
-    "kubevirt": (_RATES, "restarts.csv", "rollback.sh", "apply.sh"),
+    "openstack": (_IN_FORCE, _RATES),
+    "kubernetes": (_IN_FORCE, _RATES, _ROLLBACK, "apply.sh"),
+    "kubevirt": (_IN_FORCE, _RATES, "restarts.csv", _ROLLBACK, "apply.sh"),
 }
 _TABLES = {".json": "json", ".parquet": "parquet", ".pq": "parquet", ".xlsx": "xlsx"}
 _TEXTS = {".csv": ("csv",), ".tsv": (), ".json": ("json",), ".sh": ("openstack",)} | dict.fromkeys(
@@ -66,9 +69,14 @@ def check(out: Path | None, settings: RecommendSettings, model_files: Iterable[P
     metrics = [Path(output.metrics)] if output.metrics else []
     # A folder as --data may hold the outputs too.
     given = (data.data, data.inventory, data.headers_file, output.manifests, output.hosts)
-    inputs = [*(Path(path) for path in given if path and not Path(path).is_dir()), *model_files]
-    files.check_outputs([*paths, *metrics], inputs)
+    read = [*(Path(path) for path in given if path and not Path(path).is_dir()), *model_files]
+    files.check_outputs([*paths, *metrics], read)
     files.check_outputs(metrics, [output.previous])
+
+
+def claimed(out: Path, form: str) -> contextlib.AbstractContextManager[None]:
+    """Locks the table, which the next run reads as --previous."""
+    return files.claimed_file(_paths(out, form).get(_RATES, out))
 
 
 def render(
@@ -92,6 +100,7 @@ def _json(recommendation: Recommendation) -> str:
     head = {
         "format_version": FORMAT_VERSION,
         "totals": recommendation.totals,
+        "unsafe": causes_of(recommendation.warnings),
         "warnings": [each.text for each in recommendation.warnings],
     }
     rows = map(json.dumps, table.astype(object).where(table.notna(), None).to_dict("records"))
@@ -107,11 +116,35 @@ def _write_workbook(path: Path, table: pd.DataFrame) -> None:
         raise InputError("A name has a control character, which .xlsx cannot hold; write .csv.") from None
 
 
-def write(recommendation: Recommendation, rendered: Rendered, out: Path, form: str) -> list[Path]:
-    form, table = _form_of(out, form), recommendation.table
-    paths = _paths(out, form)
+def _table(recommendation: Recommendation, form: str) -> pd.DataFrame:
+    return kubernetes.with_absent(recommendation) if form == "kubernetes" else recommendation.table
+
+
+def _write_withheld(recommendation: Recommendation, out: Path, form: str) -> list[Path]:
+    """Writes the table, and removes an earlier run's files for applying, but not its way back."""
+    paths = {ending: path for ending, path in _paths(out, form).items() if ending != _ROLLBACK}
+    in_force = recommendation.previous
+    if in_force is None and paths[_RATES].exists():
+        with contextlib.suppress(InputError):  # a file that is no table of rates has nothing to keep
+            in_force = inputs.previous_of(str(paths[_RATES]))
+    name = paths[_IN_FORCE].name if in_force else inputs.NONE_IN_FORCE
     with files.together(out.parent, [path.name for path in paths.values()]) as draft:
-        contents = {_RATES: table, "": table if form == "csv" else rendered.text, **rendered.beside}
+        if in_force:
+            files.write_csv(draft / name, in_force.table)
+        files.write_csv(draft / paths[_RATES].name, _table(recommendation, form).assign(in_force=name))
+    return [paths[_RATES]]
+
+
+def write(
+    recommendation: Recommendation, rendered: Rendered, out: Path, form: str, withheld: bool
+) -> list[Path]:
+    """Returns the files written. A platform's files may be `withheld`, and a table never is."""
+    if withheld and form in _BESIDE:
+        return _write_withheld(recommendation, out, form)
+    form, table = _form_of(out, form), _table(recommendation, form)
+    paths = _paths(out, form)
+    contents = {"": table if form == "csv" else rendered.text, _RATES: table, **rendered.beside}
+    with files.together(out.parent, [path.name for path in paths.values()]) as draft:
         if form == "parquet":
             files.write_parquet(draft / out.name, table)
         elif form == "xlsx":
@@ -119,9 +152,9 @@ def write(recommendation: Recommendation, rendered: Rendered, out: Path, form: s
         elif form == "json":
             files.write_text(draft / out.name, _json(recommendation))
         else:
-            for ending, path in paths.items():
+            for ending in contents.keys() & paths.keys():
                 if isinstance(content := contents[ending], str):
-                    files.write_text(draft / path.name, content)
+                    files.write_text(draft / paths[ending].name, content)
                 else:
-                    files.write_csv(draft / path.name, content)
-    return [out, *list(paths.values())[:-1]]
+                    files.write_csv(draft / paths[ending].name, content)
+    return [out, *(path for ending, path in paths.items() if ending and ending in contents)]

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,12 +14,14 @@ from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.deploy.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
 from protorail_jax.planning.options import PlanOptions, WhatIfOptions
 from protorail_jax.settings import (
+    PLATFORM_TERMS,
     AdviceOptions,
     BacktestOptions,
     CurrentOptions,
     ExpertOptions,
     GuardOptions,
     ModelOptions,
+    PlatformOptions,
     QueryOptions,
     RiskOptions,
     SiteOptions,
@@ -64,6 +67,7 @@ class JobSettings:
         for name in flags.keys() - defaults.keys():
             hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, defaults, 1))
             raise InputError(f"{name} is not an option of this function.{hint}")
+        flags = {**PLATFORM_TERMS.get(flags.get("platform") or "", {}), **flags}
 
         def record(kind: type[Options]) -> Options:
             own = [field.name for field in dataclasses.fields(kind) if field.name in flags]
@@ -90,7 +94,8 @@ class KeepOptions(Options):
     """Checkpoint."""
 
     checkpoint_of: str | None = option(
-        None, "Whose checkpoint to write: winner, or a policy's name. Unset is the learner that is judged"
+        None,
+        "Whose checkpoint to write: winner, or a policy's name. Unset is the winner that can be deployed",
     )
 
 
@@ -106,6 +111,7 @@ class SpreadOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BacktestSettings(JobSettings):
     data: DataOptions
+    platform: PlatformOptions
     site: SiteOptions
     risk: RiskOptions
     current: CurrentOptions
@@ -121,12 +127,24 @@ class BacktestSettings(JobSettings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings(JobSettings):
     data: DataOptions
+    platform: PlatformOptions
     site: SiteOptions
     own: TrainOptions
     model: ModelOptions
     advice: AdviceOptions
     expert: ExpertOptions
     queries: QueryOptions
+
+    @classmethod
+    def command(cls, policy: str, flags: Mapping[str, Any]) -> str:
+        """The `train` command with these flags, less those that it would have anyway."""
+        implied = cls.defaults() | PLATFORM_TERMS.get(flags.get("platform") or "", {})
+        words = [
+            f"--{flag}={','.join(value) if isinstance(value, tuple) else value}"
+            for flag, value in flags.items()
+            if value != implied[flag] and flag != "seeds"
+        ]
+        return shlex.join(["protorail", "train", f"--policy={policy}", *words, "--out=runs/model"])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -136,6 +154,7 @@ class RecommendSettings(JobSettings):
     safety: SafetyOptions
     guards: GuardOptions
     caution: CautionOptions
+    platform: PlatformOptions
     site: SiteChanges
     current: CurrentOptions
     parts: PartOptions

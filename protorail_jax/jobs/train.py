@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from protorail_jax.core import files, interrupts, own_files
+from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.text import counted, percent
 from protorail_jax.deploy import checkpoint
@@ -87,10 +88,14 @@ def _train(
         given = (settings.model.encoder, settings.model.head, settings.model.loss, site.packer)
         parts = [part for part in given if own_files.names_a_part(part) or not isinstance(part, str | None)]
         earlier = checkpoint.load(settings.own.checkpoint, parts)
-        policy = keeping_kinds(policy, earlier)
+        if tells_kinds(policy) and tells_kinds(earlier.policy):
+            policy = keeping_kinds(policy, earlier)
+        else:
+            without = "it has none" if tells_kinds(policy) else f"{name} has none"
+            listener.warn(f"--checkpoint hands on no kinds, since {without}.")
         if earlier.advice and not settings.advice.advice:
             listener.warn(
-                f"--checkpoint hands on its kinds, but not its {counted(len(earlier.advice), 'row')} of "
+                f"--checkpoint hands on kinds, but not its {counted(len(earlier.advice), 'row')} of "
                 "advice; give them as --advice if they still hold."
             )
     rows = standing.read(settings.advice.advice, settings.data)
@@ -116,6 +121,7 @@ def _train(
     task = dataclasses.replace(task_of(site, risk), advice=votes, record=curves, memo=Memo())
     calibrated = fit_and_calibrate({name: policy}, trace.fleet, hours, task, risk.level, listener.track)[name]
     lines, model = feedback.finish(rows), model_of(name, policy, calibrated, trace, site, risk, advice=rows)
+    model = dataclasses.replace(model, platform=settings.platform.platform)
     standing.check(votes, [prototype.name for prototype in model.prototypes])
     cautions, days = calibrated.caution, len(trace.fleet.observed_hours()) / 24
     spread = f" ({cautions.min():.2f} to {cautions.max():.2f} over {len(cautions)} seeds)" * (risk.seeds > 1)
@@ -123,6 +129,11 @@ def _train(
         f"Trained {name} on {trace.label}: {counted(audit.vms, 'VM')}, {days:.1f} days.",
         f"Caution is {model.caution.value:.2f}{spread}, for {percent(risk.risk)} hot host-hours.",
     ]
+    if cost := model.caution.margin_cost:
+        more = ", and three weeks of data would lower it" * (
+            len(trace.fleet.observed_hours()) < 3 * HOURS_PER_WEEK
+        )
+        lines.append(f"Its margin for doubt costs {cost:.0%} more hosts than just keeping the budget{more}.")
     if tells_kinds(policy):
         lines.append(f"Kinds: {', '.join(prototype.name for prototype in model.prototypes)}.")
     if out:
@@ -130,7 +141,7 @@ def _train(
         groups = groups_of(policy, model.parameters, model.prototypes, trace, last_hour, site.max_cluster_vms)
         _write(model, trace, groups, curves.table(), settings, out)
         for group in groups:
-            if settings.own.checkpoint and not group.panel.member_count:
+            if getattr(policy, "kept_kinds", None) and not group.panel.member_count:
                 listener.warn(
                     f"No VM is of the kind {group.prototype.name!r} now; without --checkpoint, `train` finds "
                     "kinds afresh."

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,12 @@ KIND, VM = "kind:", "vm:"  # before a target whose name means something else too
 MOST_VOTE = 5
 _COLUMNS = ("target", "vote", "note", "from", "until")
 _WORDS = {"down": "-1", "bad": "-1", "up": "1", "good": "1"}
+# A header such as "Start Date" or "valid_to" is one of these words, and perhaps some of the fillers.
+_LIMITS = {
+    "from": ("from", "since", "start", "starts", "begin", "begins", "first"),
+    "until": ("until", "till", "to", "through", "end", "ends", "stop", "expires", "expiry", "expiration"),
+}
+_FILLERS = re.compile("date|time|day|valid|effective|utc|_at$|_on$|_")
 
 
 class Row(NamedTuple):
@@ -53,6 +60,30 @@ def _moments(texts: pd.Series, path: str, options: DataOptions, whole_day: bool)
     return moments.tolist()
 
 
+def _holds_dates(texts: pd.Series) -> bool:
+    texts = texts[texts != ""]
+    spelled = texts[texts.str.contains(r"\d[-/. ]\w+[-/., ]+\d|^[12]\d{7}(?:\d\d)?$")]
+    dated = pd.to_datetime(spelled, errors="coerce", format="mixed", utc=True).notna() | spelled.str.isdigit()
+    return 2 * dated.sum() > len(texts)
+
+
+def _with_dates(table: pd.DataFrame, path: str) -> pd.DataFrame:
+    """With the columns of dates under our names. Advice that lost its dates would hold for ever."""
+    for header in table.columns.difference(_COLUMNS):
+        for name in (name for name, words in _LIMITS.items() if _FILLERS.sub("", header) in words):
+            if name in table:
+                raise InputError(f"{path} has two columns for {name!r}, one of them {header!r}; keep one.")
+            table = table.rename(columns={header: name})
+    if lacking := [name for name in _LIMITS if name not in table]:
+        for header in table.columns.difference(_COLUMNS):
+            if (near := difflib.get_close_matches(header, lacking, 1, 0.7)) or _holds_dates(table[header]):
+                raise InputError(
+                    f"{path} has a column {header!r}, which is not read; rename it to "
+                    f"{' or '.join(near or lacking)}, or remove it if it does not limit the advice."
+                )
+    return table
+
+
 def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row, ...]:
     """`options` say how dates are written."""
     if not path:
@@ -60,10 +91,7 @@ def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row
     table, path = read_advice(path), str(path)
     if "vote" not in table:
         raise InputError(f"{path}: no column is named vote; add it, with -1 for a target that needs more.")
-    for header in table.columns.difference(_COLUMNS):  # advice must not lose its dates to a typo
-        if (near := difflib.get_close_matches(header, _COLUMNS[3:], 1, 0.7)) and near[0] not in table:
-            raise InputError(f"{path} has a column {header!r}, which is not read; rename it to {near[0]}.")
-    table = table.reindex(columns=_COLUMNS, fill_value="")
+    table = _with_dates(table, path).reindex(columns=_COLUMNS, fill_value="")
     written = table["vote"].str.lower().replace(_WORDS).str.replace("−", "-").str.replace(",", ".")
     votes = pd.to_numeric(written.str.removeprefix("'"), errors="coerce").to_numpy(float)
     wanted = f"is no vote; give down, up, or a number from -{MOST_VOTE} to {MOST_VOTE}."
@@ -94,17 +122,23 @@ def _vms(target: str, trace: Trace) -> tuple[int, ...]:
     return tuple(np.flatnonzero(found).tolist())
 
 
-def votes_of(rows: Iterable[Row], trace: Trace) -> tuple[Vote, ...]:
-    """A target that is no VM, service or pattern of this trace is taken for a kind."""
+def hours_of(row: Row, origin: np.datetime64) -> tuple[float, float]:
+    """When the advice starts and stops, in hours since `origin`; infinite where it has no limit."""
 
     def hour(moment: str, otherwise: float) -> float:
-        since = np.datetime64(moment.removesuffix("Z"), "s") - trace.start
+        since = np.datetime64(moment.removesuffix("Z"), "s") - origin
         return float(since / np.timedelta64(1, "h")) if moment else otherwise
+
+    return hour(row.start, -math.inf), hour(row.stop, math.inf)
+
+
+def votes_of(rows: Iterable[Row], trace: Trace) -> tuple[Vote, ...]:
+    """A target that is no VM, service or pattern of this trace is taken for a kind."""
 
     def vote(row: Row) -> Vote:
         vms = _vms(row.target, trace)
         kind = "" if vms else row.target.removeprefix(KIND).strip()
-        return Vote(row.vote, vms, kind, hour(row.start, -math.inf), hour(row.stop, math.inf))
+        return Vote(row.vote, vms, kind, *hours_of(row, trace.start))
 
     return tuple(map(vote, rows))
 

@@ -105,7 +105,9 @@ class Explained(NamedTuple):
     distances: Array  # [S, T, V, K] squared
 
 
-def _explained(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Explained:
+def explain_observed(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Explained:
+    """[S, V] for one hour's features, and `parameters` with a leading seed axis."""
+
     def one_seed(own: Tree) -> Explained:
         params, alive = params_of(own), own["alive"]
         embeddings = prototypes.embed(encoder, params, observation)
@@ -122,10 +124,12 @@ class _Explain:
     head: Head
 
     def __call__(self, parameters: Tree, history: History, present: Present) -> Explained:
-        return _explained(self.encoder, self.head, parameters, features.observe(history, present))
+        return explain_observed(self.encoder, self.head, parameters, features.observe(history, present))
 
 
-_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["light"])(_explained)
+_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["light"])(
+    explain_observed
+)
 
 
 def explained_hours(

@@ -36,6 +36,7 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:
+    fleet, hours = fleet._replace(fine_cpu=None).without_gaps(hours)
     cpu, live = (np.pad(series, ((0, 0), (WINDOW_HOURS, 0))) for series in (fleet.cpu, fleet.live))
     return UsageSequences(cpu, live, hours.astype(np.int32))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from protorail_jax.baselines.static import Static
 from protorail_jax.core.text import percent
 from protorail_jax.evaluation import frontier
-from protorail_jax.evaluation.verdict import LEAST_EXPECTED, TIE, Standing, Verdict, leanest
+from protorail_jax.evaluation.verdict import TIE, Standing, Verdict, leanest
 from protorail_jax.report.backtested import CURRENT, Conditions
 
 MEMORY_LIMITS, MEMORY_MATTERS = 0.5, 0.1  # shares of the host-hours that are fuller in memory than in CPU
@@ -188,11 +188,13 @@ def _budget(verdict: Verdict) -> Iterator[Finding]:
     if over := _names(s for s in standings if s.budget != "kept"):
         yield Finding("Budget", f"Over it in the test: {over}.")
     if verdict.too_short:
-        supported = verdict.risk * LEAST_EXPECTED / verdict.expected_hot
+        supported = verdict.risk * frontier.LEAST_EXPECTED / max(verdict.expected_hot, 1e-9)
         remedy = f"; it supports a risk of about {percent(supported, 2)} or more" if supported < 1 else ""
         text = (
             f"Too little to support a budget of {percent(verdict.risk)}, which allows only "
-            f"{verdict.expected_hot:.2g} hot host-hours in a replay{remedy}. More seeds add no data."
+            f"{verdict.expected_hot:.2g} hot host-hours in a replay{remedy}. More seeds add no data. "
+            f"Calibration's margin for doubt costs {verdict.margin_cost:.0%} more hosts; a longer history or "
+            "more VMs would lower it."
         )
         yield Finding("Data", text, warns=True)
 

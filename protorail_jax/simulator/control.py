@@ -1,5 +1,6 @@
 """Online risk control: an integral controller on log caution, after adaptive conformal inference."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ class Control(NamedTuple):
     risk: Numeric  # [] the budget, as a share of host-hours
     least: Numeric  # [] caution
     most: Numeric  # [] caution
+    floor_from: Numeric = math.inf  # [] as in `Forecast.rate`
 
 
 def next_caution(caution: Numeric, hot: Numeric, hosts: Numeric, gain: Numeric, control: Control) -> Array:

@@ -69,7 +69,8 @@ def _replay_lane(lane: Lane, inputs: Inputs, mode: Mode, start: Array | None = N
         cluster, rate, caution, next_period_caution = carry
         hour, rates = now
         caution = jnp.where(rates.new_period, next_period_caution, caution)
-        advised = Forecast(rates.base[lane.seed], rates.margin[lane.seed], rates.floor).rate(caution)
+        forecast = Forecast(rates.base[lane.seed], rates.margin[lane.seed], rates.floor)
+        advised = forecast.rate(caution, inputs.control.floor_from)
         rate = (
             advised if mode.hourly else jnp.where(rates.new_period | (cluster.host == NO_HOST), advised, rate)
         )

@@ -52,6 +52,23 @@ class ClusterBatch:
         parts = [workload.hours_of(s.fleet, s.hours, s.task.site, s.task.seeds) for s in self.clusters]
         return jax.device_put(_stack(parts, self.width))
 
+    @functools.cached_property
+    def _reduced(self) -> dict[bytes, "ClusterBatch"]:
+        return {}
+
+    def without(self, absent: Sequence[np.ndarray]) -> "ClusterBatch":
+        """With some VMs not live, by a [T, V] mask for each cluster. Equal masks give the same batch."""
+        if not any(mask.any() for mask in absent):
+            return self
+
+        def reduced(cluster: ClusterHours, mask: np.ndarray) -> ClusterHours:
+            live = cluster.fleet.live.copy()
+            live[:, cluster.hours] &= ~mask.T
+            return dataclasses.replace(cluster, fleet=cluster.fleet._replace(live=live))
+
+        batch = ClusterBatch(list(map(reduced, self.clusters, absent)), self.width)
+        return self._reduced.setdefault(np.packbits(absent).tobytes(), batch)
+
 
 class Swept(NamedTuple):
     """One policy's part in a replay of a batch."""
@@ -59,6 +76,7 @@ class Swept(NamedTuple):
     forecasts: Sequence[Forecast]  # one for each cluster
     lanes: Lane
     caution_range: tuple[float, float] = (0.0, np.inf)  # within which a controller keeps its caution
+    floor_from: float = np.inf  # as in `Forecast.rate`
 
 
 def _rates(cluster: ClusterHours, forecast: Forecast) -> Rates:
@@ -76,16 +94,17 @@ def _rates(cluster: ClusterHours, forecast: Forecast) -> Rates:
     return Rates(by_hour(forecast.base), by_hour(forecast.margin), floor, new_period, covariance)
 
 
-def _inputs(batch: ClusterBatch, forecasts: Sequence[Forecast], caution_range: tuple[float, float]) -> Inputs:
+def _inputs(batch: ClusterBatch, policy: Swept) -> Inputs:
     task = batch.clusters[0].task
-    site, control = workload.site_of(task.site), Control(*np.array([task.risk, *caution_range], np.float32))
+    site = workload.site_of(task.site)
+    control = Control(*np.array([task.risk, *policy.caution_range, policy.floor_from], np.float32))
     each = [
         (
             _rates(cluster, forecast),
             site._replace(limits=site.limits._replace(sigmas=np.float32(forecast.sigmas))),
             control,
         )
-        for cluster, forecast in zip(batch.clusters, forecasts, strict=True)
+        for cluster, forecast in zip(batch.clusters, policy.forecasts, strict=True)
     ]
     return Inputs(batch.stacked, *_stack(each, batch.width))
 
@@ -112,7 +131,7 @@ def _first_slots(inputs: Inputs, caution: float, sticky: bool) -> int:
 def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements: bool) -> list[Replayed]:
     """For policies whose forecasts and lanes stack, so that they share every call."""
     site = batch.clusters[0].task.site
-    each = [_inputs(batch, policy.forecasts, policy.caution_range) for policy in policies]
+    each = [_inputs(batch, policy) for policy in policies]
     inputs = jax.device_put(Inputs(batch.stacked, *_stack([own[1:] for own in each], len(each))))
     sticky, hourly = site.placement == "sticky", site.period_hours == 1
     always_clear = hourly and not sticky
@@ -157,13 +176,13 @@ def sweep_policies(
 ) -> list[Replayed]:
     """[C, L, T] for each policy. As many as stack are replayed in the same calls."""
     alike, replayed = collections.defaultdict(list), {}
-    for index, (forecasts, lanes, caution_range) in enumerate(policies):
+    for index, (forecasts, lanes, caution_range, floor_from) in enumerate(policies):
         ranks = {np.shape(each.covariance.factors) if each.covariance else None for each in forecasts}
         if len(ranks) == 1:
             alike[ranks.pop(), len(lanes.seed)].append(index)
         else:  # not even its own covariances stack
             pairs = zip(batch.clusters, forecasts, strict=True)
-            alone = [sweep(*pair, lanes, caution_range, keep_placements) for pair in pairs]
+            alone = [sweep(*pair, lanes, caution_range, keep_placements, floor_from) for pair in pairs]
             replayed[index] = _stack(alone, len(alone))
     for indices in alike.values():
         together = _sweep_alike(batch, [policies[index] for index in indices], keep_placements)
@@ -177,9 +196,10 @@ def sweep(
     lanes: Lane,
     caution_range: tuple[float, float] = (0.0, np.inf),
     keep_placements: bool = False,
+    floor_from: float = np.inf,
 ) -> Replayed:
     """Replays [L] `lanes`. A controller keeps its caution within `caution_range`."""
     (replayed,) = sweep_policies(
-        ClusterBatch([cluster], 1), [Swept([forecast], lanes, caution_range)], keep_placements
+        ClusterBatch([cluster], 1), [Swept([forecast], lanes, caution_range, floor_from)], keep_placements
     )
     return jax.tree.map(lambda field: field[0], replayed)

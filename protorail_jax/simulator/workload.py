@@ -63,6 +63,7 @@ def burst_signatures(fleet: Fleet, hours: np.ndarray, site: SiteOptions) -> np.n
 
     It is the mean product of their use, plus terms for their peaks and sizes.
     """
+    fleet, hours = fleet._replace(fine_cpu=None).without_gaps(hours)
     signatures = np.zeros((len(hours), len(fleet.live), BURST_FACTORS + 3), np.float32)
     for t, (hour, refresh) in enumerate(zip(hours, new_periods(hours, BURST_REFRESH_HOURS), strict=True)):
         if refresh:

@@ -103,7 +103,7 @@ def test_config_and_checkpoint_record_the_run(first_run):
     assert config["policies"]["protorail"]["batch_size"] > 0
     assert (config["data"]["synthetic"], len(config["data"]["sha256"])) == (False, 64)
     model = checkpoint.load(first_run[0] / "checkpoint")
-    assert (model.name, len(model.prototypes)) == ("protorail", 3)
+    assert f"protorail train --policy={model.name} " in first_run[1] and model.caution.budget_met
     assert model.origin.until == config["folds"][-1]["test"][0]
     for name in ("frontier.png", "prototypes.png"):
         assert (first_run[0] / name).read_bytes().startswith(b"\x89PNG")
@@ -116,8 +116,10 @@ def test_nothing_of_an_earlier_run_passes_for_this_one(earlier, data):
     assert status == 0
     assert "No learner was run" in out
     assert json.loads((earlier / "config.json").read_text())["placements_of"] == "vpa"
-    assert not any((earlier / name).exists() for name in ("prototypes.png", "checkpoint", "feedback.jsonl"))
-    assert checkpoint.load(earlier / "checkpoint.earlier").name == "protorail"
+    assert not any((earlier / name).exists() for name in ("prototypes.png", "feedback.jsonl"))
+    assert checkpoint.load(earlier / "checkpoint").name in ("vpa", "none")
+    assert backtest(f"--data={data}", f"--out={earlier}", "--policies=n_sigma")[0] == 0
+    assert (earlier / "checkpoint.earlier").exists() and not (earlier / "checkpoint").exists()
     assert (earlier / "notes.txt").read_text() == (earlier / "feedback.earlier.jsonl").read_text() == "mine"
 
 

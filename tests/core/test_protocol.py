@@ -123,14 +123,10 @@ def test_folds_roll_back_from_the_end_and_skip_hours_without_rows():
         protocol.folds_of(TRACE, 4)
 
 
-def test_calibration_and_equal_risk_interpolate_an_exponential_tail():
-    cautions, host_hours = np.linspace(1, 2, 11), np.full(11, 1e9)
+def test_equal_risk_interpolates_an_exponential_tail():
+    cautions = np.linspace(1, 2, 11)
     hot_rate = 10.0 ** (-4 * (cautions - 1))
-    assert frontier.calibrate(cautions, hot_rate * host_hours, host_hours, 0.01).caution == pytest.approx(
-        1.5, abs=1e-3
-    )
     assert frontier.hosts_at(20 * cautions, hot_rate, 10**-2.2) == pytest.approx(31, abs=0.05)
-    assert frontier.calibrate(cautions, hot_rate * host_hours, host_hours, 1e-5) == (2.0, False)
     assert np.isnan(frontier.hosts_at(20 * cautions, hot_rate, 1e-5))
 
 

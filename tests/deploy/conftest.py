@@ -80,6 +80,20 @@ def model(trace):
 
 
 @pytest.fixture(scope="session")
+def fresh(table):
+    """It ends with the running hour, so it stays fresh while these tests run."""
+    return table.assign(
+        timestamp=table["timestamp"] + (pd.Timestamp.now("UTC").floor("h") - table["timestamp"].max())
+    )
+
+
+@pytest.fixture(scope="session")
+def recent(model, fresh):
+    until = f"{fresh['timestamp'].max():%Y-%m-%dT%H:%M:%SZ}"
+    return dataclasses.replace(model, origin=model.origin._replace(until=until))
+
+
+@pytest.fixture(scope="session")
 def variant(model):
     """The model with another encoder, level or site."""
 

@@ -173,7 +173,9 @@ def test_each_reason_to_leave_a_container_alone(model, tmp_path):
     ]
     (manifests := tmp_path / "cluster.yaml").write_text(yaml.safe_dump_all(objects))
     data = usage({f"{namespace}/Deployment/web/app": 2000 for namespace in cases})
-    rates = pr.recommend(data, model, format="kubernetes", manifests=manifests, out=tmp_path / "cpu.yaml")
+    rates = pr.recommend(
+        data, model, format="kubernetes", manifests=manifests, allow="all", out=tmp_path / "cpu.yaml"
+    )
     for row in rates.itertuples():
         why = cases[row.vm_id.split("/")[0]][1]
         assert why in row.skipped and bool(row.request) != bool(why), row.vm_id
@@ -233,7 +235,14 @@ def test_a_real_api_server_admits_every_patched_pod_in_its_class(model, tmp_path
             for namespace, pod in before.items()
             for container in everyone(pod["spec"])
         }
-        pr.recommend(usage(sizes), model, format="kubernetes", manifests=manifests, out=tmp_path / "cpu.yaml")
+        pr.recommend(
+            usage(sizes),
+            model,
+            format="kubernetes",
+            manifests=manifests,
+            allow="all",
+            out=tmp_path / "cpu.yaml",
+        )
         subprocess.run(["sh", tmp_path / "cpu.apply.sh"], env=environment, check=True, capture_output=True)
 
         after, lowered = pods(), 0

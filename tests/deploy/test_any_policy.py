@@ -57,7 +57,6 @@ def test_the_verdict_prints_a_command_that_deploys_the_winner(table, protorail, 
         "risk": 0.2,
         "data": "my fleet.csv",
         "policies": "vpa,none",
-        "checkpoint_of": "winner",
         "out": "tested",
     }
     status, shown, _ = protorail("backtest", **flags)
@@ -67,7 +66,14 @@ def test_the_verdict_prints_a_command_that_deploys_the_winner(table, protorail, 
     model = pr.load_checkpoint("runs/model")
     assert (model.name, model.site.host_cores, model.risk.risk) == ("vpa", 32, 0.2)
     assert (
-        protorail("recommend", data="my fleet.csv", checkpoint="runs/model", format="json", out="r.json")[0]
+        protorail(
+            "recommend",
+            data="my fleet.csv",
+            checkpoint="runs/model",
+            format="json",
+            out="r.json",
+            allow="stale_data",
+        )[0]
         == 0
     )
     row = json.loads(pathlib.Path("r.json").read_text())["vms"][1]

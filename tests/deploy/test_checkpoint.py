@@ -104,7 +104,7 @@ DAMAGE = {
     "not a checkpoint": lambda folder: (folder / "manifest.json").unlink(),
     "is not JSON": lambda folder: (folder / "manifest.json").write_text('{"format_version": 1, "sta'),
     "no valid format_version": lambda folder: (folder / "manifest.json").write_text("[]"),
-    "format_version 4, newer": lambda folder: edit(folder, lambda m: m.update(format_version=4)),
+    "format_version 5, newer": lambda folder: edit(folder, lambda m: m.update(format_version=5)),
     "lacks 'caution'": lambda folder: edit(folder, lambda m: m.pop("caution")),
     "caution is out of range": lambda folder: edit(folder, lambda m: m["caution"].update(value=-1)),
     "holds a bad value": lambda folder: edit(folder, lambda m: m["site"].update(host_cores="many")),

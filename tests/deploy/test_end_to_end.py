@@ -25,11 +25,12 @@ def test_prometheus_to_a_kubevirt_patch(tmp_path, protorail):
     run, out = tmp_path / "run", tmp_path / "vms.yaml"
     with backfilled(tmp_path, list(fleet())) as url:
         data = {"data": url, "preset": "kubevirt", "rate_minutes": 10, **span(HOURS)}
-        status, _, warnings = protorail("train", **data, out=run, steps=100, host_cores=16, period_hours=24)
-        assert status == 0 and "too short to support a budget of 0.1%" in warnings
-        assert (
-            protorail("recommend", **data, checkpoint=run / "checkpoint", out=out, format="kubevirt")[0] == 0
+        status, _, warnings = protorail(
+            "train", **data, out=run, steps=100, host_cores=16, platform="kubernetes"
         )
+        assert status == 0 and "too short to support a budget of 0.1%" in warnings
+        flags = {"format": "kubevirt", "allow": "stale_data,short_history,platform_terms"}
+        assert protorail("recommend", **data, checkpoint=run / "checkpoint", out=out, **flags)[0] == 0
     assert json.loads((run / "config.json").read_text())["settings"]["period_hours"] == 24
     assert (run / "prototypes.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,19 +1,25 @@
 """The exported function, loaded where this package is not, against `recommend`."""
 
+import dataclasses
+import fnmatch
 import json
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import protorail_jax as pr
+from protorail_jax.kitl.standing import Row
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # For each folder: reads the signature, and calls the function on each saved batch.
 FRESH = """
+import dataclasses
+import fnmatch
 import json, pathlib, sys
 sys.modules["protorail_jax"] = sys.modules["flax"] = None
 import jax, numpy as np
@@ -66,3 +72,31 @@ def test_a_fresh_process_gives_the_rates_of_recommend(table, variant, tmp_path):
         assert (rates[-6:] < 1).all()
     assert np.load(tmp_path / "summary" / "7.npy")[0] == 1  # vm-00 is too new
     assert json.loads((tmp_path / "summary" / "model.json").read_text())["caution"] == 1.25
+
+
+def test_an_export_applies_advice_on_vms_services_and_kinds_within_its_dates(table, model, tmp_path):
+    table = table.query("vm_id != 'vm-19'")  # it has left
+    plain = pr.recommend(table, model)
+    advice = (
+        Row("vm-0[12]", -1),
+        Row("db", 2),
+        Row(plain["prototype"].mode()[0], -0.1),
+        Row("vm-04", 2, stop="2025-03-12T05:00:00Z"),  # as the data ends
+        Row("vm-06", -2, start="2025-03-12T05:00:00Z"),
+    )
+    advised = dataclasses.replace(model, advice=advice)
+    expected = pr.recommend(table, advised)
+    pr.export(advised, tmp_path / "model")
+    signature = json.loads((tmp_path / "model.json").read_text())
+    named = [
+        [fnmatch.fnmatchcase(vm, row["target"]) or service == row["target"] for row in signature["advice"]]
+        for vm, service in zip(plain["vm_id"], plain["service"], strict=True)
+    ]
+    batch = arguments_of(table) | {
+        "named": named,
+        "hour": pd.Timestamp("2025-03-12T05:00Z").timestamp() // 3600,
+    }
+    arguments = [np.asarray(batch[each["name"]]).astype(each["dtype"]) for each in signature["arguments"]]
+    rates = jax.export.deserialize(bytearray((tmp_path / "model").read_bytes())).call(*arguments)
+    np.testing.assert_allclose(rates, expected["advised_rate"], rtol=0, atol=1e-5)
+    assert (expected["advised_rate"] != plain["advised_rate"]).sum() > 8

@@ -73,7 +73,7 @@ def emit(table, model, tmp_path, form, names, objects=None, **options):
         options["manifests"] = tmp_path / "cluster.yaml"
         options["manifests"].write_text(yaml.safe_dump({"kind": "List", "items": list(objects.values())}))
     out = tmp_path / "rates.yaml"
-    rates = pr.recommend(table.replace({"vm_id": ids}), model, format=form, out=out, **options)
+    rates = pr.recommend(table.replace({"vm_id": ids}), model, format=form, out=out, allow="all", **options)
     return rates.set_index("vm_id"), out.read_text()
 
 
@@ -276,7 +276,9 @@ def test_an_openstack_host_admits_what_the_backtest_would(table, model, tmp_path
     inventory = pd.DataFrame({"vm_id": table["vm_id"].unique(), "host": hosts * 5})
     inventory.to_csv(tmp_path / "inventory.csv", index=False)
     script = tmp_path / "ratios.sh"
-    rates = pr.recommend(table, model, format="openstack", out=script, inventory=tmp_path / "inventory.csv")
+    rates = pr.recommend(
+        table, model, format="openstack", out=script, allow="all", inventory=tmp_path / "inventory.csv"
+    )
     totals = rates.merge(inventory).groupby("host")[["vcpus", "reserved_cores"]].sum()
 
     assert all(call[-1] == "--dry-run" for call in run_script(script, "--dry-run")[1][2::3])
@@ -305,7 +307,9 @@ def test_openstack_hosts_have_their_own_size_and_keep_every_allocation(model, tm
         "host,cores,threads_per_core,reserved_cores\na,32,2,4\nb,32,,\nc,32,1,0\nnew,32,,\n"
     )
     script = tmp_path / "ratios.sh"
-    rates = pr.recommend(table, model, format="openstack", out=script, inventory=inventory, hosts=hosts)
+    rates = pr.recommend(
+        table, model, format="openstack", out=script, allow="all", inventory=inventory, hosts=hosts
+    )
     free = 0.85 * 60 - 8 - 16 - rates.set_index("vm_id")["reserved_cores"]["calm"]
     assert f"32 vCPUs; {free:.1f} cores are free" in script.read_text() and "ran hot" in script.read_text()
     assert "No ratio for 1 host of --hosts without a VM in --inventory, such as 'new'" in script.read_text()
@@ -319,7 +323,7 @@ def test_openstack_hosts_have_their_own_size_and_keep_every_allocation(model, tm
 
 def test_one_openstack_ratio_is_calibrated_by_itself_and_needs_an_aggregate(table, variant, tmp_path):
     model, script = variant(site=SiteOptions(placement="repack", host_cores=16)), tmp_path / "ratios.sh"
-    rates = pr.recommend(table.assign(cluster=HOSTILE[2]), model, format="openstack", out=script)
+    rates = pr.recommend(table.assign(cluster=HOSTILE[2]), model, format="openstack", out=script, allow="all")
     status, calls = run_script(script)
     assert status != 0 and not calls
     status, calls = run_script(script, AGGREGATE="uuid-9")

@@ -179,7 +179,7 @@ def test_a_calibration_that_never_met_risk_is_called_out(table, model):
 def test_the_flagfile_of_train_serves_recommend(protorail, table, saved, tmp_path):
     table.to_parquet(data := tmp_path / "fleet.parquet")
     (flags := tmp_path / "site.flags").write_text("--host_cores=48\n--risk=0.001\n--period_hours=1\n")
-    given = {"data": data, "checkpoint": saved, "out": tmp_path / "rates.csv"}
+    given = {"data": data, "checkpoint": saved, "out": tmp_path / "rates.csv", "allow": "stale_data"}
     status, out, _ = protorail("recommend", flagfile=flags, **given)
     assert status == 0 and "at caution 1.250" in out  # the checkpoint's: nothing was recalibrated
     status, _, error = protorail("recommend", host_cores=8, **given)
@@ -229,7 +229,7 @@ def test_files_keep_hostile_names_as_text_and_serve_as_previous(table, saved, pr
     data, out = tmp_path / "fleet.parquet", tmp_path / f"rates.{form}"
     table.replace({"vm_id": names}).to_parquet(data)
     status, printed, _ = protorail(
-        "recommend", data=data, checkpoint=saved, out=out, format=form, current_ratio=16
+        "recommend", data=data, checkpoint=saved, out=out, format=form, current_ratio=16, allow="stale_data"
     )
     assert status == 0 and "LESS oversubscription than your 16:1" in printed
     assert set(names.values()) < set(inputs.previous_of(str(out)).rate.index)

@@ -83,6 +83,7 @@ def test_the_job_runs_for_days_through_a_retry_an_outage_and_a_blown_budget(tmp_
         for name in ("site.flags", "recommend.flags"):
             flags = (job / name).read_text().replace("http://prometheus.monitoring:9090", url)
             small = "--host_cores=16\n--risk=0.01\n--rate_minutes=15\n--since=2025-01-06\n"
+            small += "--allow=short_history\n" * (name == "recommend.flags")
             (job / name).write_text(flags + small)
         (job / "daily.sh").write_text(
             (job / "daily.sh")
@@ -115,9 +116,9 @@ def test_the_job_runs_for_days_through_a_retry_an_outage_and_a_blown_budget(tmp_
 
 @pytest.mark.parametrize(
     ("has_model", "refused", "keeps"),
-    [(False, "nothing", [False]), (True, "nothing", [True]), (True, "train*--checkpoint*", [True, False])],
+    [(False, "nothing", [False]), (True, "nothing", [True]), (True, "train*--checkpoint*", [True])],
 )
-def test_a_training_keeps_the_last_models_kinds_if_it_can(tmp_path, has_model, refused, keeps):
+def test_a_training_keeps_the_last_models_kinds_even_after_a_failure(tmp_path, has_model, refused, keeps):
     stand_ins(tmp_path, f'echo "$@" >>commands; case "$*" in {refused}) exit 2;; esac')
     (tmp_path / "model" / ("checkpoint" * has_model)).mkdir(parents=True)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}

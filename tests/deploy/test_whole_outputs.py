@@ -38,8 +38,11 @@ def started(*words):
 def test_an_interrupt_at_any_moment_exits_130_and_leaves_one_runs_files(table, saved, tmp_path):
     table.to_parquet(data := tmp_path / "fleet.parquet")
     out, rng = tmp_path / "out", random.Random(0)
-    pr.recommend(table, saved, format="kubevirt", min_rate=0.9, out=tmp_path / "old" / "cpu.yaml")
+    pr.recommend(
+        table, saved, format="kubevirt", allow="all", min_rate=0.9, out=tmp_path / "old" / "cpu.yaml"
+    )
     flags = f"--data={data}", f"--checkpoint={saved}", "--format=kubevirt", f"--out={out}/cpu.yaml"
+    flags += ("--allow=all",)
     began = time.monotonic()
     assert started(LAUNCH, "recommend", *flags).wait() == 0
     seconds, runs, interrupted = time.monotonic() - began, [contents(tmp_path / "old"), contents(out)], 0
@@ -119,11 +122,11 @@ def test_a_full_disk_leaves_the_last_checkpoint(model, saved, tmp_path, small_fi
 
 
 def test_a_full_disk_leaves_the_last_scripts(table, model, tmp_path, small_files_only):
-    pr.recommend(table, model, format="kubevirt", min_rate=0.9, out=tmp_path / "cpu.yaml")
+    pr.recommend(table, model, format="kubevirt", allow="all", min_rate=0.9, out=tmp_path / "cpu.yaml")
     before = contents(tmp_path)
     small_files_only(max(map(len, before.values())) - 500)
     with pytest.raises(OSError, match="File too large"):
-        pr.recommend(table, model, format="kubevirt", out=tmp_path / "cpu.yaml")
+        pr.recommend(table, model, format="kubevirt", allow="all", out=tmp_path / "cpu.yaml")
     small_files_only(None)
     assert contents(tmp_path) == before
 

@@ -100,7 +100,7 @@ def test_training_from_a_checkpoint_keeps_kinds_and_names(model, tmp_path):
     )
     centres = [each.parameters["prototypes"][:6, : signature.SIZE] for each in (model, later)]
     np.testing.assert_array_equal(*centres)
-    with pytest.raises(pr.InputError, match="kinds, which this policy does not have"):
+    with pytest.warns(match="hands on no kinds, since vpa has none"):
         pr.train(TABLE, checkpoint=tmp_path, policy="vpa")
 
 
@@ -135,8 +135,6 @@ def test_advice_moves_its_targets_and_leaves_the_rest(model, tmp_path):
     assert rates_of(tmp_path, EARLIER)["advised_rate"]["idle-2"] < 0.5  # before its day
     with pytest.warns(UserWarning, match="'idle-1', which is no VM"):
         rates_of(tmp_path, TABLE[TABLE["vm_id"] != "idle-1"].replace({"vm_id": {"idle-1": "other"}}))
-    with pytest.warns(UserWarning, match="leaves out the advice"):
-        pr.export(tmp_path, tmp_path / "function")
 
 
 def test_advice_for_days_to_come_changes_nothing_else(model, tmp_path):

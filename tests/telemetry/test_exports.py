@@ -228,3 +228,20 @@ def test_a_table_of_several_vms_is_not_the_vm_that_its_file_is_named_after(tmp_p
 def test_memory_in_mib_with_thousands_marks_or_decimals(tmp_path, cell):
     (tmp_path / "vms.csv").write_text(f'Name,MemoryMB\nweb,"{cell}"\n')
     assert read_inventory(tmp_path / "vms.csv").memory_gb.astype(float).tolist() == [4]
+
+
+def test_too_few_id_labels_are_refused_but_a_relabelled_vm_is_one(write):
+    def answer(*spans):
+        series = [
+            {
+                "metric": {"vm": "web", "dc": dc},
+                "values": [[1773655200 + 3600 * hour, use] for hour in hours],
+            }
+            for dc, use, hours in zip(("east", "west"), ("0.2", "0.6"), spans, strict=True)
+        ]
+        return write("range.json", {"status": "success", "data": {"resultType": "matrix", "result": series}})
+
+    flags = {"id_labels": ("vm",), "cpu_unit": "share"}
+    with pytest.raises(InputError, match=r"differ in dc\. .*--id_labels"):
+        read(answer(range(9), range(4, 12)), **flags)
+    assert {row[0] for row in read(answer(range(5), range(4, 9)), **flags)[0]} == {"web"}

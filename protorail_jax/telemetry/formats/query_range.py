@@ -3,9 +3,12 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+import pandas as pd
+
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry.formats.documents import Json, block
-from protorail_jax.telemetry.prometheus.naming import by_own_labels
+from protorail_jax.telemetry.prometheus.naming import by_own_labels, check_own_labels
 from protorail_jax.telemetry.rows import Rows
 from protorail_jax.telemetry.samples import Reading, Samples
 from protorail_jax.telemetry.sources import File
@@ -16,6 +19,12 @@ _IN_HUNDREDTHS = re.compile("^vmware_(vm|host)_cpu_usage_(average|maximum)$")  #
 
 def is_answer(answer: Json) -> bool:
     return "status" in answer and ("data" in answer or "errorType" in answer)
+
+
+def _points(series: Json) -> tuple[dict[str, str], np.ndarray, np.ndarray]:
+    numbers = pd.to_numeric(np.array(series["values"], object).ravel(), errors="coerce")
+    seconds, values = np.asarray(numbers, float).reshape(-1, 2).T
+    return series["metric"], seconds, values
 
 
 def read(answer: Json, file: File, reading: Reading) -> Iterator[Samples]:
@@ -42,3 +51,4 @@ def read(answer: Json, file: File, reading: Reading) -> Iterator[Samples]:
         times = ("time", [time for time, _ in series["values"]])
         usage = ("value", [None if "Inf" in str(value) else value for _, value in series["values"]])
         yield Rows(reading, unit).samples(block(file, times, usage, **names))
+    check_own_labels(map(_points, answer["data"]["result"]), reading.options.id_labels)

@@ -1,9 +1,16 @@
 """How the labels of each exporter's series name a VM."""
 
+import collections
+import itertools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from protorail_jax.core.errors import InputError
+
+_HANDOVER_SECONDS = 2 * 3600  # for which a VM that moves, or whose labels change, may have two series
 
 Labels = dict[str, str]
 Known = dict[tuple[str, ...], Labels]  # (info metric, *its key labels' values) -> its labels
@@ -99,3 +106,28 @@ def by_own_labels(labels: Labels, id_labels: tuple[str, ...]) -> Identity:
     place = None if "instance" in names else _machine(labels)
     vm_id = "/".join(labels[name] for name in names)
     return Identity(vm_id, labels.get("service"), labels.get("cluster"), place=place)
+
+
+def check_own_labels(
+    answer: Iterable[tuple[Labels, np.ndarray, np.ndarray]], id_labels: tuple[str, ...]
+) -> None:
+    """Refuses series, as labels, seconds and values, that run side by side and would be read as one VM."""
+    by_identity = collections.defaultdict(list)
+    for series in answer:
+        by_identity[by_own_labels(series[0], id_labels)._replace(service=None)].append(series)
+    for identity, rivals in by_identity.items():
+        for (labels, seconds, values), (other_labels, other_seconds, others) in itertools.combinations(
+            rivals, 2
+        ):
+            shared, own, theirs = np.intersect1d(seconds, other_seconds, return_indices=True)
+            if not len(shared):
+                continue
+            lasting = np.ptp(shared) > _HANDOVER_SECONDS or len(shared) == max(len(values), len(others))
+            alike = np.isclose(values[own], others[theirs], rtol=0.1, atol=0, equal_nan=True)
+            differing = sorted({name for name, _ in labels.items() ^ other_labels.items()})
+            if lasting and differing and alike.mean() < 0.5:
+                raise InputError(
+                    f"Several series are named {identity.vm_id!r} at the same time, and differ in "
+                    f"{', '.join(differing)}. If they are different VMs, add that to --id_labels; if they "
+                    "are parts of one, sum them in the query."
+                )

@@ -11,7 +11,14 @@ from protorail_jax.telemetry import times
 from protorail_jax.telemetry.grid import MAX_DAYS
 from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.prometheus.client import Server
-from protorail_jax.telemetry.prometheus.naming import OWNERS, Identity, Known, Labels, as_exported
+from protorail_jax.telemetry.prometheus.naming import (
+    OWNERS,
+    Identity,
+    Known,
+    Labels,
+    as_exported,
+    check_own_labels,
+)
 from protorail_jax.telemetry.prometheus.presets import PRESETS, Preset, info_query, matchers, resolve
 from protorail_jax.telemetry.prometheus.ranges import CHUNK_HOURS, Ranges, Series, over_step
 from protorail_jax.telemetry.rows import NEEDS_SPEED
@@ -74,6 +81,8 @@ class _Scan:
         if not (answer := self._query(over_step("max", preset.usage, step), hours, step)):
             return
         self.last_hour = int(max(series.seconds[-1] for series in answer)) // SECONDS_PER_HOUR
+        if options.cpu_query:
+            check_own_labels(answer, options.id_labels)
         for info in preset.infos:
             described = self._query(info_query(info, options.selector), hours)
             for series in sorted(described, key=lambda series: series.seconds[-1]):
