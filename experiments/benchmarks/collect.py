@@ -1,6 +1,5 @@
-"""`collect` as a whole command against VMware's simulator: the first run, and one a day later."""
+"""`collect` as a whole command against VMware's simulator: the first run, and a later one."""
 
-import datetime
 import os
 import tempfile
 from pathlib import Path
@@ -22,17 +21,18 @@ def _two_runs(folder: Path, clusters: int, vms: int) -> list[Row]:
         mock.patch.dict(os.environ, PROTORAIL_USER="reader", PROTORAIL_PASSWORD=PASSWORD),
     ):
         flags = [f"--source=vsphere://{relay.address}", f"--ca_file={certificate}", f"--out={out}"]
-        for run in ("first", "next day's"):
+        for run in ("first", "later"):
             relay.cut(None)
             row = timed_command(f"collect, {clusters * vms:,} VMs, {run} run", "collect", *flags)
             megabytes = sum(path.stat().st_size for path in out.rglob("*")) / 1e6
             rows.append(row | {"calls": relay.requests.count(b"POST /sdk"), "folder_mb": megabytes})
-            (out / "usage" / f"{datetime.datetime.now(datetime.UTC).date()}.parquet").unlink(missing_ok=True)
+            for day in sorted((out / "usage").iterdir())[-2:]:
+                day.unlink()
     return rows
 
 
 def measure(quick: bool) -> list[Row]:
-    """The second run finds today's samples missing, which late in a UTC day is a day's worth."""
+    """The second run finds yesterday's and today's samples missing."""
     with tempfile.TemporaryDirectory() as folder:
         sizes = [(1, 20)] if quick else [(1, CLUSTER_VMS), (10, CLUSTER_VMS)]
         return [row for clusters, vms in sizes for row in _two_runs(Path(folder), clusters, vms)]

@@ -215,7 +215,7 @@ def test_each_failure_gives_one_error_and_leaves_the_folder(vcenter, refused, mo
     assert not vcenter.out.exists()
     vcenter.relay.cut(None)
     protorail_jax.collect(**vcenter.run)
-    min((vcenter.out / "usage").iterdir()).with_name(f"{pd.Timestamp.now('UTC').date()}.parquet").unlink(True)
+    max((vcenter.out / "usage").iterdir()).unlink()  # so that there is history to ask for
 
     for request in (b"<ContinueRetrieve", b"<QueryPerf"):
         vcenter.relay.cut(request)
