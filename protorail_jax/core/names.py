@@ -13,6 +13,13 @@ def _forms(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
 
+def repeated(names: Iterable[str]) -> list[str]:
+    """Those that are an earlier name in another letter case, or another name with a domain."""
+    forms = {name: _forms(name) for name in names}
+    first = {own[0]: name for name, own in reversed(forms.items())}
+    return [name for name, own in forms.items() if any(first.get(form, name) != name for form in own)]
+
+
 def matched(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     """For each of `names`, the one of `known` that it means. A name that fits none or several is left out.
 

@@ -42,7 +42,8 @@ def _border(name: str, vms: pd.DataFrame, hosts: pd.DataFrame) -> pd.Series:
     labels = placed.groupby("host")[name].unique()
     for host, names in labels[labels.map(len) > 1].items():
         raise InputError(
-            f"The host {host!r} runs VMs of the {name}s {listed(names)}. Add a column {name} to --hosts."
+            f"The host {host!r} runs VMs of the {name}s {listed(names)}. "
+            f"Add a column {name} to --hosts, or remove that of --inventory if it is no border."
         )
     return labels.str[0].reindex(hosts.index).fillna("")
 
@@ -118,7 +119,8 @@ def joined(vms: pd.DataFrame, hosts: pd.DataFrame, source: str) -> tuple[pd.Data
     cluster = (
         vms["host"].map(hosts["cluster"]).fillna(_clusters_of_new_vms(vms[vms["host"] == ""], hosts, borders))
     )
-    return vms.assign(cluster=cluster, allowed_hosts=_allowed_hosts(vms, hosts, source)), hosts
+    role = vms["role"].mask((vms["role"] == "agent") & (vms["host"] == ""), "")  # no host would carry it
+    return vms.assign(cluster=cluster, role=role, allowed_hosts=_allowed_hosts(vms, hosts, source)), hosts
 
 
 def without_hosts(vms: pd.DataFrame) -> pd.DataFrame:

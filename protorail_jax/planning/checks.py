@@ -6,14 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from protorail_jax.core.fleet import HOURS_PER_DAY
+from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.core.text import counted, listed, percent
+from protorail_jax.planner.consolidation.usage import window
 from protorail_jax.planning import demand
-from protorail_jax.planning.estate import Estate, Needs, disputed, doubtful
+from protorail_jax.planning.estate import Estate, Needs, disputed, doubtful, undercounted
 from protorail_jax.planning.vms import GROUPS
+from protorail_jax.telemetry.tidy import UNNAMED_CLUSTER
 
 MOST_GUESSED = 0.1  # of the running VMs; a few come and go every day
+LEAST_WEEK_SHARE = 0.9  # of the hours of a week, that most VMs must have been seen in
 _MEMORY_TOLERANCE = 0.1  # sources round memory differently, and some count in GB for GiB
 _LOAD_FACTOR, _LOAD_POINTS = 1.25, 0.1  # by which a host's own figure, a momentary one, may pass ours
 
@@ -33,6 +36,20 @@ def _of_guesses(estate: Estate, needs: Needs) -> Iterator[Notice]:
         if len(names := basis.index[basis == kind]):
             text = f"{words}: {listed(names, 8)}. Each counts as using {figure}."
             yield Notice(text, cause if len(names) > MOST_GUESSED * running else None)
+
+
+def _of_coverage(estate: Estate, needs: Needs) -> Iterator[Notice]:
+    """A long file may still hold only a few days of most VMs, in the weeks that the plan reads."""
+    live = window(estate.trace.fleet.live, estate.vms["row"][needs.basis == "history"].to_numpy(), needs.end)
+    hours = (
+        live.reshape(len(live), -1, HOURS_PER_WEEK).any(axis=1).sum(axis=1) if len(live) else [HOURS_PER_WEEK]
+    )
+    if needs.end >= HOURS_PER_WEEK and (usual := np.median(hours)) < LEAST_WEEK_SHARE * HOURS_PER_WEEK:
+        yield Notice(
+            f"In the last three weeks, most VMs were seen in only {usual:.0f} of a week's {HOURS_PER_WEEK} "
+            "hours, so weekly peaks may be missing.",
+            "short_history",
+        )
 
 
 def _of_doubts(estate: Estate, needs: Needs) -> Iterator[Notice]:
@@ -61,6 +78,29 @@ def _conflict(vms: pd.DataFrame, what: str, other: str, values: tuple[str, str])
         yield Notice(f"{text} Export both again.", "conflicting_inputs")
 
 
+def _of_borders(estate: Estate) -> Iterator[Notice]:
+    vms = estate.vms
+    for what, column in (("cluster", "listed_cluster"), ("datacenter", "datacenter")):
+        placed = vms.assign(of_host=vms["host"].map(estate.hosts[column]).astype(object).fillna(""))
+        differ = [  # a plan's own hosts.csv has names such as lon/Prod
+            bool(ours and theirs)
+            and ours != planned
+            and f"/{ours}/".casefold() not in f"/{theirs}/".casefold()
+            for ours, theirs, planned in placed[[column, "of_host", "cluster"]].to_numpy()
+        ]
+        yield from _conflict(placed[np.array(differ, bool)], what, "its host has", (column, "of_host"))
+    seen = vms[(vms["silent_hours"] < HOURS_PER_DAY) & (vms["listed_cluster"] == "")]
+    labels = (
+        seen[~seen["seen_cluster"].isin(["", UNNAMED_CLUSTER])].groupby("cluster")["seen_cluster"].unique()
+    )
+    for name, own in labels[labels.map(len) > 1][:1].items():
+        yield Notice(
+            f"The hosts of {name!r} are one cluster, but the telemetry has their VMs in {listed(own)}. "
+            "Correct the column cluster of --hosts.",
+            "conflicting_inputs",
+        )
+
+
 def _of_conflicts(estate: Estate) -> Iterator[Notice]:
     vms = estate.vms
     recent = vms[vms["silent_hours"] < HOURS_PER_DAY]
@@ -71,16 +111,18 @@ def _of_conflicts(estate: Estate) -> Iterator[Notice]:
     if estate.is_new:
         return
     yield from _conflict(disputed(vms), "host", "the telemetry", ("listed_host", "seen_host"))
-    placed = vms.assign(of_host=vms["host"].map(estate.hosts["listed_cluster"]).fillna("").astype(str))
-    named = (placed["listed_cluster"] != "") & (placed["of_host"] != "")
-    differ = named & (placed["listed_cluster"].str.casefold() != placed["of_host"].str.casefold())
-    differ &= placed["listed_cluster"] != placed["cluster"]
-    yield from _conflict(placed[differ], "cluster", "its host has", ("listed_cluster", "of_host"))
+    yield from _of_borders(estate)
+    for host, known in (short := undercounted(estate))[:1].items():
+        yield Notice(
+            f"By its own count {host!r} has {estate.hosts.at[host, 'own_vm_count']:.0f} VMs, and {known} are "
+            f"known. That holds for {counted(len(short), 'host')}, of which none is freed. List all VMs.",
+            "conflicting_inputs",
+        )
     on_down = (vms["host"].map(estate.hosts["state"]) == "down") & (vms["role"] != "agent")
     if on_down.any():
         yield Notice(
             f"{listed(vms['host'][on_down].unique())} is down, but holds {listed(vms.index[on_down])}. "
-            "The plan has room for them elsewhere, but no script can migrate them. Restart them there.",
+            "No script can migrate them; restart them on other hosts.",
             "conflicting_inputs",
         )
 
@@ -100,6 +142,9 @@ def _of_words(estate: Estate) -> Iterator[Notice]:
     if hosts["alone"].any():
         names = listed(hosts.index[hosts["alone"]])
         yield Notice(f"In no cluster, so no VM moves to or from it, or restarts if it fails: {names}.")
+    unplanned = ~hosts["cluster"].isin(vms["cluster"][vms["role"] != "agent"]) & (hosts["state"] == "up")
+    if names := listed(hosts.index[unplanned]):
+        yield Notice(f"No VM is known in the cluster of {names}, so none of those hosts is freed.")
     unclocked = hosts.index[hosts["core_mhz"].isna() & (hosts["state"] == "up")]
     if len(unclocked) and hosts["core_mhz"].notna().any() and hosts["speed"].isna().all():
         yield Notice(
@@ -114,7 +159,7 @@ def of_inventory(estate: Estate, needs: Needs) -> list[Notice]:
 
 
 def of_estate(estate: Estate, needs: Needs) -> list[Notice]:
-    return [*_of_guesses(estate, needs), *of_inventory(estate, needs)]
+    return [*_of_guesses(estate, needs), *_of_coverage(estate, needs), *of_inventory(estate, needs)]
 
 
 def of_own_figures(hosts: pd.DataFrame) -> Iterator[Notice]:

@@ -20,7 +20,7 @@ def bases(trace: Trace, vms: pd.DataFrame, end: int, reserve_stopped: bool) -> p
     recent, hours = live[:, -HOURS_PER_DAY:].any(axis=1), live.sum(axis=1)
     off = vms["stopped"] | vms["role"].isin(NO_ROOM)
     cases = {
-        "template": vms["role"] == "template",
+        "template": (vms["role"] == "template") & ~(recent & busy),
         "history": off & busy,
         "new": off & reserve_stopped | ~off & (rows < 0) & (vms["host"] == ""),
         "placeholder": vms["role"] == "placeholder",

@@ -55,6 +55,8 @@ def estate_of(trace: Trace, vms: pd.DataFrame, hosts: pd.DataFrame | None, optio
         )
     else:
         vms, hosts = borders.joined(vms, hosts, str(options.hosts))
+    if not (hosts["state"] == "up").any():
+        raise InputError(f"No host is in service; check their state in {options.hosts}.")
     borders.check_affinity(vms)
     for table, noun, most in ((vms, "VMs", MOST_VMS), (hosts, "hosts", MOST_HOSTS)):
         if (counts := table["cluster"].value_counts()).max() > most:
@@ -87,7 +89,7 @@ def host_table(hosts: pd.DataFrame, slots: int) -> HostTable:
 
 def doubtful(vms: pd.DataFrame, basis: pd.Series) -> pd.DataFrame:
     """By VM, the doubts under which no host of its cluster can be freed."""
-    takes_room = ~basis[vms.index].isin(demand.NO_ROOM) & (vms["role"] != "agent")
+    takes_room = ~basis[vms.index].isin(demand.NO_ROOM)
     runs_somewhere = takes_room & ~vms["stopped"] & ((vms["row"] >= 0) | vms["said_running"])
     doubts = {
         "memory": takes_room & (vms["memory_gb"] == 0),
@@ -105,6 +107,12 @@ def disputed(vms: pd.DataFrame) -> pd.DataFrame:
         & (vms["silent_hours"] < HOURS_PER_DAY)
     )
     return vms[both & (vms["listed_host"] != vms["seen_host"])]
+
+
+def undercounted(estate: Estate) -> pd.Series:
+    """For the hosts that state more VMs than are known on them: how many are known."""
+    known = estate.vms["host"].value_counts().reindex(estate.hosts.index, fill_value=0)
+    return known[known < estate.hosts["own_vm_count"]]
 
 
 def _advised(estate: Estate, rows: np.ndarray, end: int) -> Array:
@@ -163,20 +171,22 @@ def _cluster(estate: Estate, needs: Needs, options: PlanOptions, name: str, vms:
         _advised(estate, rows, needs.end),
     )
     table, is_agent = host_table(hosts, shares_of(trace.fleet).shape[2]), (vms["role"] == "agent").to_numpy()
-    agents = vms.assign(memory_gb=vms["memory_gb"] * ~basis.isin(demand.NO_ROOM))[is_agent]
+    agents, runs = vms[is_agent], ~basis[is_agent].isin(demand.NO_ROOM).to_numpy()
     # A new cluster's hosts each get the agents of the host that has most.
     homes = pd.factorize(agents["host"])[0] if estate.is_new else hosts.index.get_indexer(agents["host"])
     count = max(homes.max(initial=0) + 1, len(hosts))
-    cores, memory = (
-        totals(usage.cores[is_agent], homes, count),
-        totals(agents["memory_gb"].to_numpy(), homes, count),
+    cores = totals(usage.cores[is_agent], homes, count)
+    memory, reserved = (
+        totals(sizes * runs, homes, count)
+        for sizes in (agents["memory_gb"].to_numpy(), _reserved_cores(vms, hosts)[is_agent])
     )
     own = [memory.argmax()] if estate.is_new else slice(None)
     in_doubt = doubtful(vms, basis).any(axis=None) and (vms["host"] != "").any()
     table = table._replace(
         own_cores=cores[own],
+        reservable=(table.reservable - reserved[own]).clip(1e-6),
         own_memory_gb=table.own_memory_gb + memory[own],
-        stays=in_doubt | hosts.index.isin(disputed(estate.vms)["seen_host"]),
+        stays=in_doubt | hosts.index.isin([*disputed(estate.vms)["seen_host"], *undercounted(estate).index]),
     )
     goal = Goal._make(getattr(options, field) for field in Goal._fields)
     if not estate.is_new and hosts["alone"].all():

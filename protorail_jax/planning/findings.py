@@ -99,8 +99,8 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     """The rows of hosts.csv."""
     table = pd.concat(_cluster_hosts(estate, *each) for each in zip(layouts, keeps, strict=True))
     found = [name for name in table if name not in estate.hosts]
-    if not estate.is_new:  # with the hosts of clusters that have no VM
-        empty = dict.fromkeys(table, 0) | {"keep": False, "peak_vms": ""}
+    if not estate.is_new:  # a cluster with no known VM may only be missing from the inputs, so it stays
+        empty = dict.fromkeys(table, 0) | {"keep": estate.hosts["state"] == "up", "peak_vms": ""}
         table = table.reindex(estate.hosts.index).fillna(empty).astype(table.dtypes).join(estate.hosts)
     cases = [table["state"] != "up", ~table["keep"], table["running_after"] == 0]
     table = table.assign(

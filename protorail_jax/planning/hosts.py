@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from protorail_jax.core import names as spelling
 from protorail_jax.core.errors import InputError
 from protorail_jax.planning.text_table import GIB, TextTable, parts
 from protorail_jax.telemetry.inventory import read_hosts
@@ -10,7 +11,7 @@ from protorail_jax.telemetry.sheets import key
 
 PRICES = ("cost_per_year", "watts_idle", "watts_full")
 BORDERS = {  # from the widest, each with its headers
-    "server": ("server", "vi_sdk_server", "vcenter"),
+    "server": ("server", "vi_sdk_server", "vcenter", "vcenter_server", "vcenter_name"),
     "datacenter": ("datacenter", "datacentre", "site"),
     "cluster": ("cluster",),
     "zone": ("zone", "availability_zone", "az"),
@@ -26,6 +27,7 @@ _STATE_HEADERS = (
     "host_state",
     "host_status",
     "ha_state",
+    "connection",
 )
 _STATE_WORDS = {  # the gravest first
     "down": "down disconnected notresponding offline notready unreachable failed poweredoff off standby "
@@ -36,8 +38,10 @@ _STATE_WORDS = {  # the gravest first
 }
 _STATE_OF = {word: state for state, words in _STATE_WORDS.items() for word in words.split()} | {"": "up"}
 _LOOKS = {  # of a column that is refused, unless it is read
-    "maintenance": "maint|quarant|drain|cordon|schedulable"
-    r"|^(is_?)?((en|dis)abled|o(n|ff)line|available|down)$",
+    "maintenance": "maint|drain|cordon",
+    "state, with words such as up or down": "quarant|schedulable|forced_?down"
+    r"|^(is_?)?((en|dis)abled|o(n|ff)line|available|down|up"
+    r"|powered(_?o(n|ff))?|connected|in_?service|active|ready)$",
     "reserved_cores or reserved_memory_gb": "reserv",
 }
 _LOOKS_IF_ABSENT = {
@@ -49,6 +53,8 @@ _LOOKS_IF_ABSENT = {
     "zone": r"(?<!time)(?<!time_)zone",
     "groups": r"host_?group|aggregate",
 }
+_LOOKS_LIKE_BORDER = r"vcenter|(^|_)site|region|data_?cent|^parent$|pool$"
+_OUT_OF_SERVICE = r"(entering|in|under)?(maint|drain|cordon|fenc|decommission|retir|quarantin)[a-z]*"
 
 
 def _sizes(table: TextTable, source: str, is_down: np.ndarray) -> dict[str, pd.Series]:
@@ -64,6 +70,8 @@ def _sizes(table: TextTable, source: str, is_down: np.ndarray) -> dict[str, pd.S
         # A platform may not know the size of a host that is down, and the plan needs none.
         sizes[name] = values = values.mask(is_down & ~(values >= 1), values[values >= 1].min())
         table.refuse(name, ~(values >= 1), "must be a number, at least 1.")
+    counted = table.number("sockets") * table.number("cores_per_socket")
+    table.refuse("cores", (counted > 0) & (counted != sizes["cores"]), "is not sockets × cores_per_socket.")
     reserved = {
         "reserved_cores": table.number("reserved_cores").fillna(0),
         "reserved_memory_gb": table.number("reserved_memory_gb", units=GIB).fillna(0),
@@ -80,6 +88,7 @@ def _speeds(table: TextTable) -> dict[str, pd.Series]:
     table.refuse("core_mhz", (mhz < 100) & (mhz > 0), "is too slow for MHz; write 2600 for 2.6 GHz.")
     speed = table.number("speed", units={"mhz": 1, "ghz": 1000})
     if speed.notna().any():
+        table.refuse("speed", speed == 0, "must be above 0.")
         table.refuse(
             "speed",
             speed.fillna(1) * MOST_SPEED_RATIO < speed.fillna(1).max(),
@@ -102,21 +111,43 @@ def _states(table: TextTable) -> pd.Series:
     )
 
 
-def _refuse_unread(table: TextTable, has: dict[str, bool]) -> None:
+def _refuse_unread(table: TextTable, hosts: pd.DataFrame, has: dict[str, bool]) -> None:
     table.refuse_unread(_LOOKS | {ours: looks for ours, looks in _LOOKS_IF_ABSENT.items() if not has[ours]})
-    for header in table.unread(_LOOKS_IF_ABSENT["state"]):  # beside the column that is read
-        words = table.text(header).map(key)
-        bad = words.map(_STATE_OF).fillna("up").ne("up") & (words != "unknown")
-        table.refuse(header, bad, "is not read. Put it in the column state, or remove this column.")
+    of_state = table.unread(f"{_LOOKS_IF_ABSENT['state']}|^(power|mode)$")  # beside the column that is read
+    seconds = [header for names in BORDERS.values() for header in table.headers(*names)[1:]]
+    of_borders = [*seconds, *table.unread(_LOOKS_LIKE_BORDER)]
+    for header in [*seconds, *table.unread("")]:
+        words = table.text(header).map(key).astype(str)
+        is_out = words.str.fullmatch(_OUT_OF_SERVICE) & (words != "maintainer")
+        if header in of_state:
+            is_out |= words.map(_STATE_OF).fillna("up").ne("up") & (words != "unknown")
+        problem = "is not read. Put it in the column state, or remove this column."
+        table.refuse(header, is_out & (hosts["state"] == "up"), problem)
+        if header in of_borders:
+            firsts = words.groupby([hosts[name].fillna("") for name in BORDERS]).transform("first")
+            problem = (
+                f"is not read, but divides a cluster. Put it in one of {', '.join(BORDERS)}, or remove it."
+            )
+            table.refuse(header, (words != firsts) & (hosts["cluster"] != ""), problem)
+
+
+def _as_given(texts: pd.DataFrame) -> pd.DataFrame:
+    """A plan's own hosts.csv has no name for its one cluster, and names a host that is alone as a cluster."""
+    texts = texts.drop(columns=["role", "peak_vms"], errors="ignore")
+    if "cluster" not in texts or not texts["cluster"].any():
+        return texts.drop(columns="cluster", errors="ignore")
+    alone = ~texts["cluster"].duplicated(keep=False) & (
+        texts["cluster"].str.removesuffix("/alone") == texts.index
+    )
+    return texts.assign(cluster=texts["cluster"].mask(alone, ""))
 
 
 def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
     """By host: the columns of --hosts. What is not given is NaN, or None for a border."""
     texts = read_hosts(path, flag, decimal).set_index("host")
-    if (twice := texts.index.str.casefold().duplicated()).any():
-        raise InputError(f"{path} lists the host {texts.index[twice][0]!r} twice; keep one.")
-    if "risk_after" in texts and "cluster" in texts and not texts["cluster"].any():
-        texts = texts.drop(columns="cluster")  # a plan's own hosts.csv leaves it empty for its one cluster
+    for twice in [*texts.index[texts.index.duplicated()], *spelling.repeated(texts.index)]:
+        raise InputError(f"{path} lists the host {twice!r} twice; keep one.")
+    texts = _as_given(texts) if "risk_after" in texts else texts
     table = TextTable(texts, path, "host", decimal)
     table.without_currency("cost_per_year")
     states = _states(table)
@@ -130,6 +161,7 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
             },
             "groups": table.text("groups", "host_groups").map(parts),
             "cpu_usage_percent": table.number("cpu_usage_percent", "cpu_usage", units={"%": 1}),
+            "own_vm_count": table.number("running_vms", "vms", "vm_count", "num_vms"),
             "cost_per_year": table.large_number("cost_per_year", most=1e12),
             **{name: table.large_number(name, units={"w": 1}, most=50_000) for name in PRICES[1:]},
         }
@@ -140,7 +172,7 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
         "core_mhz": hosts[["core_mhz", "speed"]].notna().any(axis=None),
         "groups": bool(table.headers("groups")),
     }
-    _refuse_unread(table, has)
+    _refuse_unread(table, hosts, has)
     return hosts
 
 
@@ -148,7 +180,7 @@ def hosts_like(names: list[str], cores: np.ndarray | float, memory_gb: np.ndarra
     """A table as from `hosts_of`, of hosts that the user did not give."""
     sizes = {"cores": cores, "memory_gb": memory_gb, "threads_per_core": 1.0}
     rest = {"reserved_cores": 0.0, "reserved_memory_gb": 0.0, "state": "up", "groups": [()] * len(names)}
-    unknown = dict.fromkeys(("core_mhz", "speed", "cpu_usage_percent", *PRICES), np.nan) | dict.fromkeys(
-        BORDERS
-    )
+    unknown = dict.fromkeys(
+        ("core_mhz", "speed", "cpu_usage_percent", "own_vm_count", *PRICES), np.nan
+    ) | dict.fromkeys(BORDERS)
     return pd.DataFrame(sizes | rest | unknown, pd.Index(names, dtype=str, name="host"))

@@ -12,6 +12,7 @@ from protorail_jax.telemetry import identity
 
 NAME = re.compile(rf"({'|'.join(PLATFORMS)})\.(.+\.)?(?P<action>apply|rollback)\.(sh|ps1)")  # of any script
 _ONE_CLUSTER_AT_A_TIME = ("proxmox", "kubevirt")  # their tools reach no other
+_EMPTIED = ("freed", "maintenance", "quarantine")  # roles of hosts
 _MOST_NAME_LETTERS = 60
 
 
@@ -36,7 +37,7 @@ def _calls(
     for number, vm_id, origin, target in steps if action == "apply" else steps[::-1, [0, 1, 3, 2]]:
         others = sorted(visited[vm_id] - {origin, target})
         yield ("step", number, vms.at[vm_id, "name"], vms.at[vm_id, "unique_id"], origin, target, *others)
-    yield "\n# The last checks: each VM with its id and its host, then each freed host with its agents."
+    yield "\n# The last checks: each VM with its id and its host, then each emptied host with its agents."
     yield ("settle",)
     agents, placed = vms[vms["role"] == "agent"], vms[(vms["role"] != "agent") & (vms["host"] != "")]
     for row in placed[["name", "unique_id", "planned_host" if action == "apply" else "host"]].to_numpy():
@@ -79,7 +80,10 @@ def scripts(
     ]:
         if not clusters or (label and not several):
             continue
-        freed = hosts["host"][hosts["cluster"].isin(own) & (hosts["role"] == "freed")]
+        emptied = hosts["role"].isin(_EMPTIED) & ~hosts["host"].isin(
+            vms["planned_host"][vms["role"] != "agent"]
+        )
+        freed = hosts["host"][hosts["cluster"].isin(own) & emptied]
         for action in ("rollback", "apply"):
             calls = list(
                 _calls(action, moves[moves["cluster"].isin(own)], vms[vms["cluster"].isin(own)], list(freed))

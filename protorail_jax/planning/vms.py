@@ -11,9 +11,10 @@ from protorail_jax.planner.consolidation.usage import WINDOW_HOURS
 from protorail_jax.planning import vsphere_rules
 from protorail_jax.planning.hosts import BORDERS, MOST_MEMORY_GB
 from protorail_jax.planning.text_table import GIB, TextTable, parts
+from protorail_jax.telemetry.formats.rvtools import TRUE
 from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.inventory import read_estate
-from protorail_jax.telemetry.inventory_columns import STOPPED
+from protorail_jax.telemetry.inventory_columns import STOPPED, YES
 from protorail_jax.telemetry.joining import NAME
 from protorail_jax.telemetry.options import MAX_VCPUS, DataOptions
 from protorail_jax.telemetry.sheets import key
@@ -22,16 +23,20 @@ from protorail_jax.telemetry.trace import Trace
 GROUPS = ("anti_affinity", "affinity")
 ROLES = ("agent", "template", "placeholder")
 _STATE_HEADERS = ("state", "status", "power_state", "power", "vm_state", "vm_status", "running")
-_OFF = rf"(?!pause).*({STOPPED}).*|halted|notrunning|saved|down|inactive|false|no|4"  # 4 is Nova's shutdown
+# Nova's power states are numbers.
+_OFF = rf"(?!pause|running).*({STOPPED}).*|halted|notrunning|saved|down|inactive|false|no|4"
 _ON = r"|(powered)?on|running|active|up|started|online|true|yes|[013]|paused?|error|unknown|migrating"
 _ON += "|(verify|revert)?resize|(hard)?reboot|(re)?build|rescued?"
+_SURELY_ON = r"(powered)?on|running|up|started|online|true|yes|1"  # "active" may be said of a record
 _UNREACHABLE = ("orphaned", "inaccessible", "disconnected", "invalid")
 _LOOKS = {  # of a column that is refused, unless it is read
-    "anti_affinity": r"anti_?aff|apart|separat|(server|placement)_?group|(^|_)(drs|rules?|constraints?)($|_)",
+    "anti_affinity": r"anti_?aff|apart|separat|spread|(server|placement)_?group"
+    r"|(^|_)(drs|rules?|constraints?)($|_)",
     "affinity": "affin|together|colocat",
-    "allowed_hosts": r"allowed|(host|node|ha)_?(group|selector)"
+    "allowed_hosts": r"allowed|(host|node|ha)_?(group|selector)|must_?run|pinned_to"
     r"|(preferred|required|pinned)_?(to_)?(host|node)",
-    "movable": r"migrat(?!ion_?(wave|date))|(?<!re)move?able|evict|passthr|^(locked|fixed|v?gpus?)$",
+    "movable, with no for a VM that must stay": r"migrat(?!ion_?(wave|date))|(?<!re)move?able|evict|passthr"
+    r"|vmotion|hostpci|^(locked|fixed)$|(^|_)(move|pin(ned)?|v?gpus?)($|_)",
     "reserved_cores, reserved_mhz or reserved_memory_gb": "reserv",
     "ft_state": r"fault_?tol|^ft$",
 }
@@ -70,11 +75,13 @@ def _seen(trace: Trace) -> pd.DataFrame:
 
 
 def _ids_to_plan(seen: pd.DataFrame, inventory: pd.DataFrame) -> pd.Index:
-    """A silent VM stays, unless the exporter or a full listing of the platform shows that it is gone."""
+    """A silent VM stays, unless the exporter or a full listing of its host shows that it is gone."""
     recent = seen["silent_hours"] < HOURS_PER_DAY
     has_hosts = "host" in inventory and inventory["host"].any()
     lists_all = has_hosts and seen.index[seen["silent_hours"] == 0].isin(inventory.index).all()
-    may_be_there = (seen["silent_hours"] < WINDOW_HOURS) & ~(has_hosts & (lists_all | (seen["host"] == "")))
+    covered = spelling.matched(seen["host"].dropna(), inventory["host"] if lists_all else ())
+    left_out = has_hosts & ((seen["host"] == "") | seen["host"].isin(covered))
+    may_be_there = (seen["silent_hours"] < WINDOW_HOURS) & ~left_out
     stays = (recent | may_be_there | seen["state"].notna()) & (seen["state"] != "gone")
     return pd.Index(sorted({*inventory.index, *seen.index[stays]}), dtype=str, name="vm_id")
 
@@ -83,11 +90,12 @@ def _states(table: TextTable) -> dict[str, pd.Series]:
     """Whether a VM is `stopped`, and any word for its state that is not understood."""
     words = pd.DataFrame({header: table.text(header).map(key) for header in table.headers(*_STATE_HEADERS)})
     words = words.assign(none=table.text("")).astype(str)
-    off, on = (
-        words.apply(lambda each, pattern=pattern: each.str.fullmatch(pattern)) for pattern in (_OFF, _ON)
+    off, on, surely_on = (
+        words.apply(lambda each, pattern=pattern: each.str.fullmatch(pattern))
+        for pattern in (_OFF, _ON, _SURELY_ON)
     )
     return {
-        "stopped": off.any(axis=1),
+        "stopped": off.any(axis=1) & ~surely_on.any(axis=1),
         "said_running": (on & (words != "")).any(axis=1),
         "unread_state": words.mask(off | on, "").max(axis=1),
     }
@@ -97,9 +105,11 @@ def _roles(table: TextTable, names: pd.Series, seen: pd.DataFrame) -> np.ndarray
     said = table.text("role").str.lower()
     if not said.isin([*ROLES, ""]).all():  # the column is the user's own, with words such as web or db
         said = table.text("")
+    # A column `template` may name the image that each VM was made from.
+    is_template = table.text("template").str.lower().isin([*YES, *TRUE]) | table.flag("is_template")
     cases = [
         (said == "agent") | names.str.fullmatch(vsphere_rules.AGENT_NAMES),
-        (said == "template") | table.flag("template", "is_template") | (seen["state"] == "template"),
+        (said == "template") | is_template | (seen["state"] == "template"),
         (said == "placeholder") | table.flag("placeholder", "srm_placeholder"),
     ]
     return np.select(cases, ROLES, "")
@@ -156,7 +166,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
     )
     inventory = inventory.set_index("vm_id")
     if is_current:
-        seen = seen[seen.index.isin(inventory.index)].assign(host="")
+        seen = seen[seen.index.isin(inventory.index)].assign(host="", cluster="")
         sized = seen.index.isin(inventory.index[inventory["vcpus"] != ""])
         seen.loc[sized, ["vcpus", "memory_gb"]] = np.nan
     ids = _ids_to_plan(seen, inventory)
@@ -170,7 +180,8 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
         "memory_gb": table.number("memory_gb", units=GIB, most=MOST_MEMORY_GB),
         "host": table.text("host"),
     }
-    borders = pd.DataFrame({name: table.text(*headers) for name, headers in BORDERS.items()})
+    of_vms = BORDERS | {"server": BORDERS["server"][1:]}  # a VM's `server` is as often its own name
+    borders = pd.DataFrame({name: table.text(*headers) for name, headers in of_vms.items()})
     memory_gb, states = np.fmax(said["memory_gb"], seen["memory_gb"].astype(float)).fillna(0), _states(table)
     vms = pd.DataFrame(
         {
@@ -190,7 +201,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
             **_ties(table, names, borders, seen),
             **_reservations(table, memory_gb),
             **{f"listed_{name}": values for name, values in (said | {"cluster": borders["cluster"]}).items()},
-            **{f"seen_{name}": seen[name] for name in ("vcpus", "memory_gb", "host")},
+            **{f"seen_{name}": seen[name] for name in ("vcpus", "memory_gb", "host", "cluster")},
             "silent_hours": seen["silent_hours"].astype(float).fillna(np.inf),
         }
     )

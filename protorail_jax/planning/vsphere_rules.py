@@ -70,7 +70,7 @@ def fault_tolerance(table: TextTable, names: pd.Series, scopes: pd.Series) -> pd
     Such a half is `alone` too, if the cluster lists fewer halves of the other role.
     """
     states = table.text("ft_state", "fault_tolerance_state").map(key)
-    protected = ~states.isin(["", "notconfigured", "disabled", "needsecondary"])
+    protected = ~states.isin(["", "notconfigured", "disabled", "needsecondary", "no", "false", "off", "none"])
     pair = (
         "Fault Tolerance of "
         + (scopes + "/").str.removeprefix("/")

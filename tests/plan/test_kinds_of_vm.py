@@ -49,7 +49,8 @@ def test_a_silent_vm_stays_on_its_last_host_unless_a_full_inventory_lacks_it(sil
     assert len(plan.placement) == 12 and "freed" not in map(roles(plan).get, hosts_of(plan).values())
     assert set(plan.moves["from_host"]) == {host for host, role in roles(plan).items() if role == "freed"}
     remaining = given["inventory"][~given["inventory"]["vm_id"].isin(silent)]
-    assert len(pr.plan(data, inventory=remaining, hosts=given["hosts"]).placement) == 12 - len(silent)
+    placed = len(pr.plan(data, inventory=remaining, hosts=given["hosts"]).placement)
+    assert placed == (12 if "vm08" in silent else 8)  # an inventory with no VM of h2 may not cover it
 
 
 def test_unknown_memory_frees_no_host_whatever_is_allowed():
@@ -238,3 +239,56 @@ def test_an_exporter_lists_its_stopped_and_unmovable_guests_also_after_ingest(
             kind: names for kind, names in plan.summary["vms_without_history"].items() if names
         } == resting
         assert hosts_of(plan).get("shop/gpu", "h0") == "h0"
+
+
+@pytest.mark.parametrize("was_seen", [True, False])
+def test_a_cluster_that_the_inventory_leaves_out_is_not_freed(was_seen):
+    given = cluster(of_hosts={"cluster": ["a", "b"] * 3})
+    homes = given["inventory"].set_index("vm_id")["host"]
+    data = given["data"].assign(host=given["data"]["vm_id"].map(homes))
+    given |= {
+        "data": without(data, homes.index[1::2], 26 if was_seen else 999),
+        "inventory": given["inventory"][::2],
+    }
+    plan = pr.plan(**given)
+    assert [host for host, role in roles(plan).items() if role == "freed"] == ["h0"]
+    assert ("missing_vms" in plan.summary["unsafe"]) == was_seen
+
+
+def test_a_host_that_counts_more_vms_than_are_known_is_not_freed():
+    plan = pr.plan(**cluster(of_hosts={"# VMs": [2, 9, 2, 2, 2, 2]}))
+    assert plan.summary["unsafe"] == ["conflicting_inputs"] and roles(plan)["h1"] != "freed"
+
+
+def test_what_runs_takes_room_whatever_the_inventory_calls_it():
+    given = cluster(share=0.5, template=first("yes", "ubuntu-22"), powerstate="poweredOn", status="inactive")
+    plan = pr.plan(**given | {"data": without(given["data"], ["vm11"])})
+    assert plan.hosts["running_after"].sum() == 12
+    assert plan.hosts["peak_before"][0] == pytest.approx(2 * 4 * 0.5 / 20, abs=1e-3)
+
+
+def test_an_agent_keeps_its_reservation():
+    given = cluster(vms=18, role=first(*["agent"] * 6, of=18), reserved_cores=4, of_hosts={"cores": 12})
+    assert pr.plan(**given, spare_hosts=0).moves.empty
+
+
+def test_weeks_of_data_with_a_day_of_most_vms_are_a_short_history():
+    given = cluster(hours=340)
+    data = given["data"]
+    kept = (data["vm_id"] == "vm00") | (data.groupby("vm_id").cumcount() >= 310)
+    assert pr.plan(**given | {"data": data[kept]}).summary["unsafe"] == ["short_history"]
+
+
+def test_borders_that_the_inputs_disagree_on_are_a_cause():
+    given = cluster(of_hosts={"cluster": "a"})
+    given["data"]["cluster"] = given["data"]["vm_id"].map(lambda vm: "ab"[int(vm[2:]) % 2])
+    for each in given, cluster(datacenter="lon", of_hosts={"datacenter": ["lon", "syd"] * 3}):
+        assert pr.plan(**each).summary["unsafe"] == ["conflicting_inputs"]
+
+
+@pytest.mark.parametrize("name", ["Prod", ""])
+def test_a_plan_reads_the_borders_of_its_own_hosts_back(name):
+    given = cluster(cluster=name, of_hosts={"cluster": name, "datacenter": ["lon", "syd"] * 3})
+    plan = pr.plan(**given)
+    again = pr.plan(**given | {"hosts": plan.hosts})
+    assert again.summary["unsafe"] == [] and again.moves.equals(plan.moves)

@@ -159,6 +159,25 @@ def test_scripts_wait_stop_at_a_failure_go_on_check_and_roll_back(platform, tmp_
 
 
 @pytest.mark.skipif(not shutil.which("perl"), reason="perl is not on the PATH")
+def test_the_last_checks_cover_a_drained_host_and_say_what_they_did_not_find(tmp_path):
+    hosts = {"host": ["H0", "H1", "H2", "H3"], "state": ["maintenance", "up", "up", "up"]}
+    given = cluster(vms=8, hosts=4, memory_gb=20, role=["agent", *[""] * 7], of_hosts=hosts)
+    plan = pr.plan(**given, out=tmp_path, format="proxmox")
+    homes = dict(given["inventory"][["vm_id", "host"]].to_numpy())
+
+    def after(homes):
+        return run(tmp_path, "proxmox.apply.sh", {"hosts": homes, "all": ["", ""]})
+
+    code, now, _ = after(homes)
+    assert code == 0 and now[4] == plan.moves["to_host"][0].lower()  # as the platform spells it
+    code, _, complaint = after(homes | {"vm00-clone": "h0"})
+    assert code == 1 and "H0 still has qemu/108 vm00-clone" in complaint
+    del homes["vm07"]
+    code, _, complaint = after(homes)
+    assert code == 0 and "Not checked: vm07" in complaint
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="perl is not on the PATH")
 def test_each_cluster_has_a_script_that_runs_on_it_alone(tmp_path):
     given = cluster(memory_gb=1, of_hosts={"cluster": ["East", "../east"] * 3})
     plan = pr.plan(**given, out=tmp_path)

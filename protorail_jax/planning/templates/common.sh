@@ -5,7 +5,7 @@
 set -euo pipefail
 POLL_SECONDS=${POLL_SECONDS:-5}
 MOST_POLLS=${MOST_POLLS:-720}
-faults=0
+faults=0 unseen=0 moved=$'\n'
 
 fail() {
   printf 'Stopped at step %s, %s: %s\n' "$number" "$vm" "$1" >&2
@@ -32,6 +32,7 @@ same() {
 step() {
   number=$1 vm=$2 id=$3 from=$4 to=$5
   shift 5
+  moved+=$vm$'\n'
   locate
   if ! same "$host" "$from"; then
     for other in "$to" "$@"; do
@@ -64,7 +65,9 @@ fault() {
 expect() {
   vm=$1 id=$2 to=$3
   if ! host=$(locate 2>/dev/null && printf %s "$host"); then
-    printf 'Not checked: %s was not found.\n' "$vm" >&2
+    if [[ $moved == *$'\n'"$vm"$'\n'* ]]; then fault "$vm was not found." && return; fi
+    printf 'Not checked: %s was not found.\n' "$vm" >&2 # it may have been deleted since
+    unseen=$((unseen + 1))
   elif ! same "$host" "$to"; then
     fault "$vm is on $host, not on $to."
   fi
@@ -77,7 +80,8 @@ expect_empty() {
   left=$(residents "$empty") || { fault "the VMs on $empty cannot be read." && return; }
   while IFS= read -r guest; do
     for agent in "" "$@"; do
-      if [[ $guest == "$agent" || ($agent && $guest == *"$agent"*) ]]; then continue 2; fi
+      # A guest is listed by its id, then its name.
+      if [[ ${guest#* } == "$agent" || /$agent == */"${guest%% *}" ]]; then continue 2; fi
     done
     fault "$empty still has $guest."
   done <<<"$left"
@@ -88,5 +92,9 @@ finish() {
     echo "The cluster is not as planned. Switch no host off; mend the above, or plan again." >&2
     exit 1
   fi
-  echo "Done, and checked."
+  if ((unseen)); then
+    echo "The moves are done and checked. Not found, of the VMs that were to stay: $unseen; see above."
+  else
+    echo "Done, and checked."
+  fi
 }

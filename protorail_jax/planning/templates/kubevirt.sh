@@ -19,6 +19,7 @@ ended() {
 }
 
 migrate() {
+  to=$(tr '[:upper:]' '[:lower:]' <<<"$to")
   [[ $to =~ ^[a-z0-9][a-z0-9.-]*$ ]] || fail "$to is not the name of a node"
   label=$(kubectl get node "$to" -o 'jsonpath={.metadata.labels.kubernetes\.io/hostname}') || fail "$to was not found"
   migration=$(printf '{"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstanceMigration",

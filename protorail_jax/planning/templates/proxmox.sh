@@ -58,8 +58,9 @@ migrate() {
     how=(--restart 1)
   fi
   source=$host
-  # A node's name has no domain.
-  log=$(pvesh create "/nodes/$source/$guest/migrate" "--target=${to%%.*}" "${how[@]}" 2>&1) ||
+  # A node's name has no domain, and its letter case counts.
+  node=$(json 'print +(grep { lc eq lc $ARGV[0] } map({ $_->{node} } @$got), $ARGV[0])[0]' "${to%%.*}" <<<"$(guests)")
+  log=$(pvesh create "/nodes/$source/$guest/migrate" "--target=$node" "${how[@]}" 2>&1) ||
     fail "the migration was refused: $log"
   printf '%s\n' "$log"
   task=$(grep -oE 'UPID:[^" ]+' <<<"$log" | tail -n 1) || task=

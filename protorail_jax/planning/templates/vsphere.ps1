@@ -9,6 +9,8 @@ $allVms = @(VMware.VimAutomation.Core\Get-VM)
 $allHosts = @(VMware.VimAutomation.Core\Get-VMHost)
 $templateNames = @()
 $faults = @()
+$moved = @()
+$unseen = 0
 
 # Names of hosts match in any letter case, and with or without a domain.
 function Test-Host([string]$Name, [string[]]$Among) {
@@ -38,6 +40,7 @@ function templates { $script:templateNames = $args }
 # Any further arguments are the VM's other hosts in this plan, where a run that stopped may have left it.
 function step([string]$Number, [string]$Name, [string]$Id, [string]$From, [string]$To) {
     $stop = "Stopped at step $Number, ${Name}:"
+    $script:moved += $Name
     $planned = @($From, $To) + $args
     $guests = if ($Name -cin $templateNames) { @(Get-Templates) + $allVms } else { $allVms }
     $found = @(Find-Guest $guests $Name $Id $planned)
@@ -73,7 +76,8 @@ function settle {
 function expect([string]$Name, [string]$Id, [string]$To) {
     $found = @(Find-Guest $(if ($byName[$Name]) { $byName[$Name] } else { $allVms }) $Name $Id $To)
     if (-not $found) { $found = @($byName[$Name] | Where-Object { $_ }) }
-    if (-not $found) { Write-Warning "Not checked: $Name was not found."; return }
+    if (-not $found -and $Name -cin $moved) { $script:faults += "$Name was not found."; return }
+    if (-not $found) { Write-Warning "Not checked: $Name was not found."; $script:unseen++; return }
     $now = Get-HostName $found[0]
     if (-not (Test-Host $now $To)) { $script:faults += "$Name is on $now, not on $To." }
 }
@@ -87,5 +91,6 @@ function expect_empty([string]$Name) {
 
 function finish {
     if ($faults) { throw "The cluster is not as planned, so switch no host off. $($faults -join ' ')" }
-    Write-Host 'Done, and checked.'
+    if ($unseen) { Write-Host "The moves are done and checked. Not found, of the VMs that were to stay: $unseen; see above." }
+    else { Write-Host 'Done, and checked.' }
 }
