@@ -1,51 +1,91 @@
-"""How the same plan would have fared, had it been made a week earlier."""
+"""How plans like this one would have fared, had one been made at the start of each past week."""
 
 import dataclasses
 
 import numpy as np
+import pandas as pd
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.spreading import Spread
-from protorail_jax.planner.consolidation import search
+from protorail_jax.evaluation.frontier import LEAST_EXPECTED
+from protorail_jax.planner.consolidation import ordering, search
+from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planning import findings
-from protorail_jax.planning.estate import Estate, clusters_of, needs_of
+from protorail_jax.planning.estate import Estate, clusters_of, needs_of, undercounted
 from protorail_jax.planning.options import PlanOptions
 from protorail_jax.planning.verdict import Facts
 from protorail_jax.planning.vms import latest
 
 
-def evidence(estate: Estate, options: PlanOptions, spread: Spread = map) -> Facts:
-    """Plans from today's placement with the usage up to a week ago, and replays that week on the result."""
-    fleet, end = estate.trace.fleet, estate.hours - HOURS_PER_WEEK
-    if end < HOURS_PER_WEEK:
-        return {"missing": "It takes 14 days of data."}
-    rows, live = estate.vms["row"].to_numpy(), fleet.live[:, :end]
-    ran = (rows >= 0) & live[rows].any(axis=1)
+def _as_it_was(estate: Estate, end: int) -> Estate:
+    """Before the hour `end`: with the sizes of then, and without the VMs that came later."""
+    fleet, rows = estate.trace.fleet, estate.vms["row"].to_numpy()
+    ran = (rows >= 0) & fleet.live[rows, :end].any(axis=1)
     if not ran.any():
-        return {"missing": "None of today's VMs ran a week ago."}
-    later = (rows >= 0) & ~ran
-    vcpus = np.where(ran, latest(fleet.vcpus[:, :end], live)[rows], estate.vms["vcpus"])
-    then = dataclasses.replace(estate, vms=estate.vms.assign(vcpus=vcpus)[~later], advice=())
-    try:
-        clusters = clusters_of(then, needs_of(then, options, end), options)
-        layouts = [outcome.layout for outcome in search.plans(clusters, options.max_moves, spread)]
-    except InputError as error:
-        return {"missing": f"No plan was possible then. {error}"}
+        raise InputError("None of today's VMs ran yet.")
+    vcpus = np.where(ran, latest(fleet.vcpus[:, :end], fleet.live[:, :end])[rows], estate.vms["vcpus"])
+    # A host's own count is of today's VMs, so only what it shows today carries over.
+    counts = np.where(estate.hosts.index.isin(undercounted(estate).index), np.inf, np.nan)
+    vms, hosts = estate.vms.assign(vcpus=vcpus)[ran | (rows < 0)], estate.hosts.assign(own_vm_count=counts)
+    return dataclasses.replace(estate, vms=vms, hosts=hosts, advice=())
+
+
+def _starting_from(cluster: Cluster, placement: pd.Series) -> Cluster:
+    """A VM that `placement` lacks starts on today's host."""
+    host = pd.Index(cluster.hosts.name).get_indexer(placement.reindex(cluster.vms.name))
+    return dataclasses.replace(
+        cluster, vms=cluster.vms._replace(host=np.where(host < 0, cluster.vms.host, host))
+    )
+
+
+def _week(
+    estate: Estate, options: PlanOptions, start: int, placement: pd.Series, spread: Spread
+) -> tuple[Facts, pd.Series]:
+    """Plans from `placement` before the hour `start`, and replays the next week on the new one."""
+    then, stop = _as_it_was(estate, start), start + HOURS_PER_WEEK
+    clusters = clusters_of(then, needs_of(then, options, start), options)
+    begun = [cluster if estate.is_new else _starting_from(cluster, placement) for cluster in clusters]
+    layouts = [outcome.layout for outcome in search.plans(begun, options.max_moves, spread)]
     hosts = findings.hosts_table(then, layouts, list(map(findings.keep_of, layouts)))
-    moved = (findings.hot_hours(then, each.cluster, each.host, HOURS_PER_WEEK) for each in layouts)
-    unmoved = (findings.hot_hours(then, each, each.vms.host, HOURS_PER_WEEK) for each in clusters)
+    moved = (findings.hot_hours(then, each.cluster, each.host, stop, HOURS_PER_WEEK) for each in layouts)
+    unmoved = (findings.hot_hours(then, each, each.vms.host, stop, HOURS_PER_WEEK) for each in clusters)
     (hot, hours), (hot_unmoved, hours_unmoved) = (
         np.hstack(list(each)).sum(axis=1) for each in (moved, unmoved)
     )
-    return {
-        "planned_at": f"{estate.trace.timestamps(end)}Z",
+    facts = {
+        "planned_at": f"{estate.trace.timestamps(start)}Z",
         "hosts_kept": int((hosts["keep"] == "yes").sum()),
         "hosts_freed": int((hosts["role"] == "freed").sum()),
+        "moves": int(sum(map(ordering.migrations, layouts))),
         "expected": findings.mean_risk(hosts, "after") or 0.0,
         "hot_host_hours": int(hot),
         "host_hours": int(hours),
         "hot_rate": float(hot / max(hours, 1)),
         "hot_rate_unmoved": float(hot_unmoved / hours_unmoved) if hours_unmoved else None,
-        "vms_left_out": int(later.sum()),
+        "vms_left_out": len(estate.vms) - len(then.vms),
+    }
+    return facts, findings.placement_table(then, layouts, hosts).set_index("vm_id")["host"]
+
+
+def evidence(estate: Estate, options: PlanOptions, spread: Spread = map) -> Facts:
+    """The last week's figures, with those of all `weeks` and their `total`.
+
+    The first plan starts from today's placement, and each later one from the plan before.
+    """
+    weeks, placement, missing = [], pd.Series(dtype=str), "It takes 14 days of data."
+    for start in range(HOURS_PER_WEEK + estate.hours % HOURS_PER_WEEK, estate.hours, HOURS_PER_WEEK):
+        try:
+            facts, placement = _week(estate, options, start, placement, spread)
+            weeks.append(facts)
+        except InputError as error:
+            weeks, missing = [], f"No plan was possible then. {error}"
+    if not weeks:
+        return {"missing": missing}
+    hot, hours = (sum(week[name] for week in weeks) for name in ("hot_host_hours", "host_hours"))
+    total = {"hot_host_hours": hot, "host_hours": hours, "hot_rate": hot / max(hours, 1)}
+    return weeks[-1] | {
+        "weeks": weeks,
+        "total": total,
+        "least_risk": LEAST_EXPECTED / max(hours, LEAST_EXPECTED),
     }

@@ -29,9 +29,9 @@ def keep_of(layout: Layout) -> np.ndarray:
 
 
 def hot_hours(
-    estate: Estate, cluster: Cluster, host: np.ndarray, hours: int
+    estate: Estate, cluster: Cluster, host: np.ndarray, end: int, hours: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """[H] the hot hours among the data's last `hours` with VMs at [V] `host`, and the hours that count."""
+    """[H] the hot hours among the `hours` before `end` with VMs at [V] `host`, and the hours that count."""
     fleet, names = estate.trace.fleet, pd.Index(cluster.hosts.name)
     agents = estate.vms[(estate.vms["role"] == "agent") & estate.vms["host"].isin(names)]
     vms, everyone = (
@@ -39,10 +39,10 @@ def hot_hours(
         np.append(host, names.get_indexer(agents["host"])),
     )
     cpu, vcpus, live = (
-        window(each, vms["row"].to_numpy(), estate.hours, hours)
+        window(each, vms["row"].to_numpy(), end, hours)
         for each in (shares_of(fleet), fleet.vcpus, fleet.live)
     )
-    cpu *= (vcpus * demand.measured_speeds(estate.trace, vms, estate.hosts, estate.hours, hours))[..., None]
+    cpu *= (vcpus * demand.measured_speeds(estate.trace, vms, estate.hosts, end, hours))[..., None]
     hot = (
         totals(cpu, everyone, len(names)).max(axis=2)
         > (cluster.goal.hot_threshold * cluster.hosts.capacity)[:, None]
@@ -79,7 +79,7 @@ def _state(layout: Layout, on: np.ndarray, when: str) -> dict[str, np.ndarray]:
 def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFrame:
     cluster = after.cluster
     before = Layout(cluster, cluster.vms.host)
-    hot, hours = hot_hours(estate, cluster, before.host, WINDOW_HOURS)
+    hot, hours = hot_hours(estate, cluster, before.host, estate.hours, WINDOW_HOURS)
     columns = {
         "keep": keep,
         **_state(before, before.used | cluster.hosts.usable, "before"),

@@ -119,7 +119,7 @@ def limit(cluster: Facts) -> str:
     return "Neither CPU nor memory, but the spare hosts, the groups or the VMs that cannot move."
 
 
-def evidence(facts: Facts) -> str:
+def evidence(facts: Facts, budget: float) -> str:
     if "missing" in facts:
         return f"The plan could not be tried on the past week. {facts['missing']}"
     text = (
@@ -131,6 +131,17 @@ def evidence(facts: Facts) -> str:
         text += f" With no move, {percent(facts['hot_rate_unmoved'], 2)} were."
     if facts["vms_left_out"]:
         text += f" That leaves out {counted(facts['vms_left_out'], 'VM')} that came later."
+    if len(weeks := facts["weeks"]) > 1:
+        mean, worst = facts["total"]["hot_rate"], max(week["hot_rate"] for week in weeks)
+        text += (
+            f" Planned anew for each of the last {len(weeks)} weeks, {percent(mean, 2)} were hot, and "
+            f"{percent(worst, 2)} in the worst week."
+        )
+    if facts["least_risk"] > budget:
+        text += (
+            f" So few host-hours cannot confirm a budget of {percent(budget)}; they support about "
+            f"{percent(facts['least_risk'], 2)} or more."
+        )
     return text
 
 
@@ -156,7 +167,7 @@ def findings(plan: Facts) -> Iterator[tuple[str, str]]:
         yield "The limit", limit(cluster)
     if counts := [f"{label}: {len(names):,}." for label, _, names in without_history(plan)]:
         yield "Special VMs", f"{' '.join(counts)} The end of report.html names them."
-    yield "Evidence", evidence(plan["evidence"])
+    yield "Evidence", evidence(plan["evidence"], plan["settings"]["risk"])
 
 
 def lines(plan: Facts) -> list[str]:

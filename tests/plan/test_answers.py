@@ -171,6 +171,15 @@ def test_the_evidence_does_not_see_its_week():
     assert summary["hosts_kept"] == 4 and "last week" in summary["warnings"][-1]
 
 
+def test_the_evidence_plans_each_week_from_the_plan_before():
+    shares = np.repeat([0.1, 0.1, 0.5, 0.5], 168)
+    summary = pr.plan(**cluster(share=shares, hours=672, memory_gb=1), spare_hosts=0).summary
+    tried = summary["evidence"]
+    weeks = [(week["hosts_kept"], week["moves"], week["hot_host_hours"]) for week in tried["weeks"]]
+    assert weeks[:2] == [(1, 10, 0), (1, 0, 168)] and weeks[2][::2] == (2, 0)
+    assert tried["total"]["hot_rate"] == 1 / 4 and tried["least_risk"] == pytest.approx(10 / 672)
+
+
 def test_oversized_vms_have_a_week_of_low_use():
     plan = pr.plan(**cluster(share=np.array([[0.3]] + [[0.7]] * 11), hours=168))
     assert plan.oversized.to_numpy().tolist() == [["vm00", 4, 1.2, 2]]
