@@ -64,6 +64,8 @@ def _of_doubts(estate: Estate, needs: Needs) -> Iterator[Notice]:
     if names := listed(vms.index[doubts["host"]]):
         text = f"No host is known for {names}. The plan gives each one, but no script moves it."
         yield Notice(text + none_freed * bool(vms["host"].any()), "missing_vms")
+    if names := listed(vms.index[vms["just_deleted"]]):
+        yield Notice(f"Seen in the last day, but not since, and not listed: {names}. Room is kept for a day.")
     if names := listed(vms.index[doubts["half"]]):
         yield Notice(
             f"The inventory lacks the other Fault Tolerance half of {names}.{none_freed}", "missing_vms"

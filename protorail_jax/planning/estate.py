@@ -89,7 +89,7 @@ def host_table(hosts: pd.DataFrame, slots: int) -> HostTable:
 
 def doubtful(vms: pd.DataFrame, basis: pd.Series) -> pd.DataFrame:
     """By VM, the doubts under which no host of its cluster can be freed."""
-    takes_room = ~basis[vms.index].isin(demand.NO_ROOM)
+    takes_room = ~basis[vms.index].isin(demand.NO_ROOM) & ~vms["just_deleted"]
     runs_somewhere = takes_room & ~vms["stopped"] & ((vms["row"] >= 0) | vms["said_running"])
     doubts = {
         "memory": takes_room & (vms["memory_gb"] == 0),

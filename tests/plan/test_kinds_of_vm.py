@@ -292,3 +292,11 @@ def test_a_plan_reads_the_borders_of_its_own_hosts_back(name):
     plan = pr.plan(**given)
     again = pr.plan(**given | {"hosts": plan.hosts})
     assert again.summary["unsafe"] == [] and again.moves.equals(plan.moves)
+
+
+def test_a_vm_deleted_today_keeps_its_room_and_blocks_nothing():
+    given = cluster()
+    plan = pr.plan(
+        without(given["data"], ["vm11"], 5), inventory=given["inventory"][:11], hosts=given["hosts"]
+    )
+    assert (plan.summary["unsafe"], plan.summary["hosts_freed"], len(plan.placement)) == ([], 3, 12)
