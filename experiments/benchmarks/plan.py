@@ -32,17 +32,17 @@ def mixed_hosts(count: int, cores: int, memory_gb: int, cluster: str = "a") -> p
     )
 
 
-def dealt(vms: pd.DataFrame, hosts: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """The VMs in a random order, each on the host whose memory is least full, and every tenth in a pair."""
+def dealt(vms: pd.DataFrame, hosts: pd.DataFrame, seed: int, paired: float = 0.1) -> pd.DataFrame:
+    """The VMs in a random order, each on the host whose memory is least full, and a share in pairs."""
     vms, used, homes = vms.sample(frac=1, random_state=seed), np.zeros(len(hosts)), []
     for memory in vms["memory_gb"]:
         homes.append(np.argmin((used + memory) / hosts["memory_gb"].to_numpy()))
         used[homes[-1]] += memory
-    pairs = [f"pair-{vm // 2}" if vm // 2 < len(vms) // 20 else "" for vm in range(len(vms))]
+    pairs = [f"pair-{vm // 2}" if vm // 2 < int(paired * len(vms) / 2) else "" for vm in range(len(vms))]
     return vms.assign(host=hosts["host"].to_numpy()[homes], anti_affinity=pairs)
 
 
-def write_estate(folder: str, clusters: int, vms: int, hosts: int) -> None:
+def write_estate(folder: str, clusters: int, vms: int, hosts: int, paired: float) -> None:
     """Four weeks of 5-minute samples for each cluster's VMs, in a file each, with the two tables."""
     table = pr.ingest(synthetic_vms=vms, step_minutes=5)[["vm_id", "timestamp", "cpu_peak"]]
     trace = pr.load_trace(synthetic_vms=vms)
@@ -54,26 +54,27 @@ def write_estate(folder: str, clusters: int, vms: int, hosts: int) -> None:
         own.to_parquet(f"{folder}/usage/{index}.parquet", index=False)
         tables.append(mixed_hosts(hosts, 48, 512, f"c{index}"))
         listed = pd.DataFrame({"vm_id": [f"c{index}-{name}" for name in trace.vm_ids], **sizes})
-        inventories.append(dealt(listed, tables[-1], index))
+        inventories.append(dealt(listed, tables[-1], index, paired))
     pd.concat(inventories).to_csv(f"{folder}/vms.csv", index=False)
     pd.concat(tables).to_csv(f"{folder}/hosts.csv", index=False)
 
 
-def _whole_command(clusters: int, vms: int, hosts: int) -> Row:
+def _whole_command(clusters: int, vms: int, hosts: int, paired: float = 0.1, spare: int = 1) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         # In a process of its own: Linux counts a parent's peak memory toward its children's.
-        writing = f"from {__name__} import *; write_estate(sys.argv[1], {clusters}, {vms}, {hosts})"
+        writing = f"from {__name__} import *; write_estate(sys.argv[1], {clusters}, {vms}, {hosts}, {paired})"
         subprocess.run([sys.executable, "-c", writing, folder], check=True)
         flags = {"data": "usage", "inventory": "vms.csv", "hosts": "hosts.csv", "out": "plan"}
         name = f"plan, {clusters * vms:,} VMs on {clusters * hosts} hosts"
         paths = (f"--{flag}={folder}/{path}" for flag, path in flags.items())
-        return timed_command(name, "plan", "--allow=all", *paths)
+        return timed_command(name, "plan", "--allow=all", f"--spare_hosts={spare}", *paths)
 
 
 def measure(quick: bool) -> list[Row]:
     if quick:
         return [_whole_command(2, 60, 4)]
-    return [_whole_command(clusters, CLUSTER_VMS, CLUSTER_HOSTS) for clusters in (1, 8)]
+    many = [_whole_command(clusters, CLUSTER_VMS, CLUSTER_HOSTS) for clusters in (1, 8)]
+    return many + [_whole_command(1, 20 * hosts, hosts, paired=0.5, spare=2) for hosts in (20, 200)]
 
 
 def real_hosts() -> pd.DataFrame:

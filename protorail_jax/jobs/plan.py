@@ -76,14 +76,14 @@ def _estate(
     hosts = hosts_of(options.hosts, "hosts", data.decimal) if options.hosts else None
     trace, notices = _trace(data, table)
     trace = dataclasses.replace(trace, source=manifest.source) if manifest else trace
-    vms = vms_of(trace, data, is_current=manifest is not None)
+    vms = vms_of(trace, data, is_current=manifest is not None and collected.is_current(manifest, trace))
     if no_data and hosts is None and not options.sizes_a_host:
         estate = synthetic_estate(trace, vms, options)
     else:
         estate = estate_of(trace, vms, hosts, options)
     if manifest:
         estate, bound = collected.with_bound_vms_noted(estate)
-        notices += [*manifest.notices, *bound]
+        notices += [*manifest.notices, *collected.staleness(manifest), *bound]
     votes, unmatched = advice.on_vms(standing.votes_of(rows, trace) if trace.vm_ids else (), trace)
     return dataclasses.replace(estate, advice=votes), notices + unmatched
 

@@ -205,7 +205,7 @@ def _cluster(estate: Estate, needs: Needs, options: PlanOptions, name: str, vms:
 def clusters_of(estate: Estate, needs: Needs, options: PlanOptions) -> list[Cluster]:
     """Those that have VMs to place. A VM that takes no room and is on no host is not placed."""
     homeless = (estate.vms["host"] == "") | estate.is_new
-    vms = estate.vms[~(needs.basis.isin(demand.NO_ROOM) & homeless)]
+    vms = estate.vms[~(needs.basis.isin(demand.NO_ROOM) & homeless) & ~estate.vms["left_behind"]]
     clusters = [
         _cluster(estate, needs, options, str(name), own)
         for name, own in vms.groupby("cluster")

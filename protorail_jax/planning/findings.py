@@ -102,6 +102,9 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     if not estate.is_new:  # a cluster with no known VM may only be missing from the inputs, so it stays
         empty = dict.fromkeys(table, 0) | {"keep": estate.hosts["state"] == "up", "peak_vms": ""}
         table = table.reindex(estate.hosts.index).fillna(empty).astype(table.dtypes).join(estate.hosts)
+        left = estate.vms["host"][estate.vms["left_behind"]].value_counts().reindex(table.index, fill_value=0)
+        table[["vms_before", "vms_after"]] += left.to_numpy()[:, None]
+        table["keep"] |= left > 0
     cases = [table["state"] != "up", ~table["keep"], table["running_after"] == 0]
     table = table.assign(
         role=np.select(cases, [table["state"], "freed", "spare"], "in use"),
@@ -122,11 +125,10 @@ def placement_table(estate: Estate, layouts: Sequence[Layout], hosts: pd.DataFra
         )
         for each in layouts
     ]
-    agents = estate.vms[
-        (estate.vms["role"] == "agent") & estate.vms["host"].isin(hosts["host"][hosts["keep"] == "yes"])
-    ]
+    unplanned = (estate.vms["role"] == "agent") | estate.vms["left_behind"]
+    staying = estate.vms[unplanned & estate.vms["host"].isin(hosts["host"][hosts["keep"] == "yes"])]
     return (
-        pd.concat([*parts, agents["host"].reset_index()]).astype(str).sort_values("vm_id", ignore_index=True)
+        pd.concat([*parts, staying["host"].reset_index()]).astype(str).sort_values("vm_id", ignore_index=True)
     )
 
 

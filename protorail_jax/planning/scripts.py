@@ -62,12 +62,12 @@ def scripts(
     """By file name. With several clusters each has its own, and some platforms one for all as well.
 
     Args:
-        moves: the rows of moves.csv. A VM that had no host is not migrated, so it is left out.
+        moves: the rows of moves.csv. A VM with no host, or one that is down, is started and not migrated.
         vms: by id, each VM's `name`, `unique_id`, `role`, `cluster`, `host` and `planned_host`.
         hosts: the rows of hosts.csv.
         platform: one of PLATFORMS, or None for all.
     """
-    moves = moves[moves["vm_id"].map(vms["host"]) != ""]
+    moves = moves[~moves["vm_id"].map(vms["host"]).isin(["", *hosts["host"][hosts["role"] == "down"]])]
     clusters, several = list(moves["cluster"].unique()), vms["cluster"].nunique() > 1
     labels = [re.sub(r"[^\w-]+", "_", name.casefold())[:_MOST_NAME_LETTERS] or "_" for name in clusters]
     labels = [

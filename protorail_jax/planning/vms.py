@@ -193,6 +193,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
             "row": seen["row"].fillna(-1).astype(int),
             "name": [name if spelling.matched([vm_id], [name]) else vm_id for vm_id, name in names.items()],
             "unique_id": table.text("unique_id").replace("", None).fillna(seen["unique_id"]).fillna(""),
+            "left_behind": False,
             "listed": ids.isin(inventory.index),
             "vcpus": np.fmax(said["vcpus"], seen["vcpus"].astype(float)).fillna(options.default_vcpus or 0),
             "memory_gb": memory_gb,

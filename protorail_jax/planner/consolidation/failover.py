@@ -118,22 +118,23 @@ def greedy_restarts(now: Occupancy, keep: np.ndarray, lost: np.ndarray, choice: 
     displaced = lost[:, now.where[order]] & (now.where[order] >= 0)
     ranks = np.argsort(~displaced, axis=1, kind="stable")[:, : displaced.sum(axis=1).max()]
     unit = np.where(np.take_along_axis(displaced, ranks, axis=1), order[ranks], -1)
-    host, free = np.full_like(unit, -1), np.where((keep & ~lost)[..., None], now.free, -1)
-    log_cost = np.tile(now.log_cost, (len(lost), 1))
+    host, need = np.full_like(unit, -1), now.need.T
+    free = np.where(keep & ~lost, now.free.T.copy()[:, None], -1)  # [R, L, H], for speed
+    log_cost, log_rise = np.tile(now.log_cost, (len(lost), 1)), np.log(now.rise)
     for rank, units in enumerate(unit.T):
-        fits = now.may_go[units] & (free >= now.need[units, None]).all(axis=2) & (units >= 0)[:, None]
+        fits = now.may_go[units] & (free >= need[:, units, None]).all(axis=0) & (units >= 0)[:, None]
         # Rivals from two lost hosts must not meet on a third.
         loss, earlier = np.nonzero(grouped[units, None] & grouped[unit[:, :rank]] & (host[:, :rank] >= 0))
         own, theirs = now.groups[units[loss], :, None], now.groups[unit[loss, earlier], None]
         meet = ((own == theirs) & (own < no_group)).any(axis=(1, 2))
         fits[loss[meet], host[loss, earlier][meet]] = False
         if choice == "least_risk":
-            score = log_cost + np.log(now.rise[units])
+            score = log_cost + log_rise[units]
         else:
-            score = free[..., MEMORY] * (1 if choice == "least_memory" else -1)
+            score = free[MEMORY] * (1 if choice == "least_memory" else -1)
         placed = np.flatnonzero(fits.any(axis=1))
         host[placed, rank] = chosen = np.where(fits, score, np.inf).argmin(axis=1)[placed]
-        free[placed, chosen] -= now.need[units[placed]]
+        free[:, placed, chosen] -= need[:, units[placed]]
         log_cost[placed, chosen] += np.log1p(now.rise[units[placed], chosen])
     return Restarts(lost, unit, host)
 

@@ -102,6 +102,18 @@ def _to_free(layout: Layout, open: np.ndarray) -> np.ndarray:
     return hosts[np.lexsort((layout.vms[hosts], cluster.worth[hosts]))]
 
 
+def _holds_below(layout: Layout, price: float) -> bool:
+    """Whether the risk and the failover keep their aims, on hosts that cost less than `price`."""
+    hosts, keep = layout.cluster.hosts, kept(layout, aim=AIM)
+    is_cheaper = keep is not None and hosts.cost[keep & hosts.usable].sum() < price
+    return is_cheaper and layout.risk() <= AIM * layout.cluster.goal.risk
+
+
+def _gathers_room(layout: Layout, open: np.ndarray) -> bool:
+    before = len(layout.moves)
+    return failover.secure(layout, open) and len(layout.moves) > before
+
+
 def _frees(layout: Layout, open: np.ndarray, leaving: int, price: float) -> bool:
     """Empties `leaving`, and more hosts if that is not enough, until those to keep cost less than `price`."""
     cluster, names, tried = layout.cluster, [], False
@@ -117,9 +129,7 @@ def _frees(layout: Layout, open: np.ndarray, leaving: int, price: float) -> bool
             if not moving.relieve(layout, open, aim, f", so that {' and '.join(names)} can be freed"):
                 return False
             tried = True
-            failover.secure(layout, open)
-            keep = kept(layout, aim=AIM)
-            if keep is not None and cost[keep & cluster.hosts.usable].sum() < price and layout.risk() <= aim:
+            if _holds_below(layout, price) or (_gathers_room(layout, open) and _holds_below(layout, price)):
                 return layout.left >= 0
         if not len(hosts := _to_free(layout, open)):
             return False
