@@ -4,14 +4,9 @@
 
 Six settings on each trace, two folds, 2 seeds. `readme.md` is the README's table. `gains.md` parts the saving
 among measuring load finely, planning and learning. Cost: 56 CPU-minutes and 4.2 GB.
-
-    protorail experiment --config=experiments/headline.py --data=bitbrains_faststorage.parquet --out=runs/one
-
-One trace in depth: four placements and packers, two budgets, 10 seeds.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,19 +45,13 @@ class Setting(NamedTuple):
 
 # Each of these changes one thing from the one before.
 PEAKS, FINE, PLANNED = "hourly, sticky spread, 1%", "fine, sticky spread, 1%", "fine, planned, 1%"
-ACROSS_TRACES = {
+SETTINGS = {
     "fine, sticky best-fit, 0.1% (default)": Setting("sticky", "best_fit", 0.001),
     "hourly, repack best-fit, 1%": Setting("repack", "best_fit", 0.01, OnPeaks),
     PEAKS: Setting("sticky", "spread", 0.01, OnPeaks),
     FINE: Setting("sticky", "spread", 0.01),
     PLANNED: Setting("planned", "best_fit", 0.01, policies=(*POLICIES, "history", "reactive")),
     "fine, planned, 0.1%": Setting("planned", "best_fit", 0.001, policies=("protorail", "history")),
-}
-ONE_TRACE = {
-    f"{placement}, {packer}, {risk:.1%}": Setting(placement, packer, risk)
-    for placement, packer, risk in itertools.product(
-        ("sticky", "repack"), ("best_fit", "spread"), (0.01, 0.001)
-    )
 }
 FORMATS = (
     vm.FORMATS
@@ -74,7 +63,7 @@ FORMATS = (
 
 
 def defaults(run: Run) -> dict[str, Any]:
-    return {"step_minutes": 5, "seeds": 2} if run.trace else {}
+    return {"step_minutes": 5, "seeds": 2}
 
 
 def cells(run: Run, trace: Trace) -> list[Cell]:
@@ -88,7 +77,7 @@ def cells(run: Run, trace: Trace) -> list[Cell]:
             options=run.options(BacktestOptions, folds=1 if run.quick else 2),
             job=own.job,
         )
-        for label, own in (ACROSS_TRACES if run.trace else ONE_TRACE).items()
+        for label, own in SETTINGS.items()
         for name in run.policies(own.policies)
     ]
 

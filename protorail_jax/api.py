@@ -13,8 +13,6 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.model import Model
 from protorail_jax.jobs import backtest as backtest_job
 from protorail_jax.jobs import collect as collect_job
 from protorail_jax.jobs import export as export_job
@@ -27,6 +25,8 @@ from protorail_jax.jobs.inputs import read_trace
 from protorail_jax.policy import Policy
 from protorail_jax.telemetry import tidy
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.model import Model
 
 PathLike = str | os.PathLike[str]
 Data: TypeAlias = pd.DataFrame | PathLike | None

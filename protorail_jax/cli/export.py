@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> None:
-    from protorail_jax.deploy.exporting import LOADS_WITH
     from protorail_jax.jobs import export
+    from protorail_jax.trained.exporting import LOADS_WITH
 
     with listening() as listener:
         written = export.run(settings_from(flags, ExportSettings), flags.checkpoint, flags.out, listener)

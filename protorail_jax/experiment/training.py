@@ -10,11 +10,11 @@ from pathlib import Path
 import pandas as pd
 
 from protorail_jax.core import files
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.model import Model
 from protorail_jax.evaluation.curves import COLUMNS, Curves
 from protorail_jax.experiment.config import Cell, Tables
 from protorail_jax.experiment.variants import folder_name
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.model import Model
 
 CURVES, CHECKPOINTS = "curves", "zipped_checkpoints"
 STEPS_A_ROW = 10

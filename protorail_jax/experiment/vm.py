@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.progress import Tracker, untracked
-from protorail_jax.deploy.model import model_of
 from protorail_jax.evaluation import equal_risk, protocol
 from protorail_jax.evaluation.backtest import Backtest, check_inputs, run_backtest
 from protorail_jax.evaluation.calibration import task_of
@@ -22,6 +21,7 @@ from protorail_jax.settings import BacktestOptions, ModelOptions, RiskOptions, S
 from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained.model import model_of
 
 METRICS = ("hosts_mean", "hosts_peak", "hot_rate", "saved_cores")
 FORMATS = {

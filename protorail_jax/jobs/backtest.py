@@ -11,9 +11,6 @@ from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.advice import tells_kinds
-from protorail_jax.deploy.model import Model, check_deployable, model_of
 from protorail_jax.evaluation.backtest import check_inputs, run_backtest
 from protorail_jax.evaluation.emitted import unwrapped
 from protorail_jax.evaluation.policies import POLICIES, named_policies
@@ -28,6 +25,9 @@ from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.policy import Policy
 from protorail_jax.report.backtested import CURRENT, Backtested, Conditions, Deployment
 from protorail_jax.settings import BacktestOptions
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.advice import tells_kinds
+from protorail_jax.trained.model import Model, check_deployable, model_of
 
 WINNER = "winner"
 

@@ -10,8 +10,6 @@ from typing import Any
 from protorail_jax.core import files
 from protorail_jax.core.devices import in_threads
 from protorail_jax.core.errors import InputError
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.model import Model
 from protorail_jax.jobs.settings import BacktestSettings
 from protorail_jax.kitl import log
 from protorail_jax.policy import Policy
@@ -19,6 +17,8 @@ from protorail_jax.report import figures, fleet_views, page, risk_plots
 from protorail_jax.report.backtested import Backtested
 from protorail_jax.report.config import write_config
 from protorail_jax.report.prototype_plot import prototype_figure
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.model import Model
 
 # config.json comes last: a folder that has it holds one whole run.
 FILES = (

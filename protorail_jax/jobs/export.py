@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from protorail_jax.core import files
-from protorail_jax.deploy import exporting
-from protorail_jax.deploy.model import Model
 from protorail_jax.jobs.inputs import model_files, read_model
 from protorail_jax.jobs.settings import ExportSettings, Listener
+from protorail_jax.trained import exporting
+from protorail_jax.trained.model import Model
 
 
 def run(

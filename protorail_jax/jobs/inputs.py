@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from protorail_jax.deploy.options import PartOptions
+from protorail_jax.rates.options import PartOptions
 from protorail_jax.telemetry import load, tidy
 from protorail_jax.telemetry.audit import Audit
 from protorail_jax.telemetry.hourly import Hourly
@@ -14,7 +14,7 @@ from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
 
 if TYPE_CHECKING:
-    from protorail_jax.deploy.model import Model
+    from protorail_jax.trained.model import Model
 
 
 def read_hourly(options: DataOptions, table: pd.DataFrame | None) -> tuple[Hourly, Audit]:
@@ -30,13 +30,13 @@ def read_trace(options: DataOptions, table: pd.DataFrame | None) -> tuple[Trace,
 
 def model_files(model: "Model | str | os.PathLike[str]", options: PartOptions) -> list[Path]:
     """What `read_model` reads, which no output may replace."""
-    from protorail_jax.deploy import checkpoint
+    from protorail_jax.trained import checkpoint
 
     own = [Path(part) for part in options.parts if isinstance(part, str | os.PathLike)]
     return own + (checkpoint.paths_of(model) if isinstance(model, str | os.PathLike) else [])
 
 
 def read_model(model: "Model | str | os.PathLike[str]", options: PartOptions) -> "Model":
-    from protorail_jax.deploy import checkpoint  # here, since `ingest` needs no JAX
+    from protorail_jax.trained import checkpoint  # here, since `ingest` needs no JAX
 
     return checkpoint.load(model, options.parts) if isinstance(model, str | os.PathLike) else model

@@ -13,16 +13,16 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.notices import Notice, causes_of, withheld_text
 from protorail_jax.core.progress import Tracker
 from protorail_jax.core.text import counted
-from protorail_jax.deploy import caution, inputs, metrics, safety
-from protorail_jax.deploy.advice import advised_on
-from protorail_jax.deploy.model import Model, end_of
-from protorail_jax.deploy.recommendation import Recommendation, recommend
-from protorail_jax.deploy.rendered import Rendered, against
 from protorail_jax.jobs import recommend_files
 from protorail_jax.jobs.inputs import model_files, read_hourly, read_model
 from protorail_jax.jobs.settings import Listener, RecommendSettings, TrainSettings
+from protorail_jax.platforms.rendered import Rendered, against
+from protorail_jax.rates import caution, inputs, metrics, safety
+from protorail_jax.rates.recommendation import Recommendation, recommend
 from protorail_jax.settings import PLATFORM_TERMS, CurrentOptions
 from protorail_jax.telemetry import freshness, prometheus, tidy
+from protorail_jax.trained.advice import advised_on
+from protorail_jax.trained.model import Model, end_of
 
 
 def _train_command(model: Model, settings: RecommendSettings, source: str) -> str:

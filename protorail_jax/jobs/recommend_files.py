@@ -12,11 +12,12 @@ from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.notices import Notice, causes_of
 from protorail_jax.core.progress import Tracker
-from protorail_jax.deploy import inputs, kubernetes, openstack
-from protorail_jax.deploy.manifests import read_manifests
-from protorail_jax.deploy.recommendation import Recommendation
-from protorail_jax.deploy.rendered import Rendered
 from protorail_jax.jobs.settings import RecommendSettings
+from protorail_jax.platforms import kubernetes, openstack
+from protorail_jax.platforms.manifests import read_manifests
+from protorail_jax.platforms.rendered import Rendered
+from protorail_jax.rates import inputs
+from protorail_jax.rates.recommendation import Recommendation
 
 FORMAT_VERSION = 1  # of the JSON
 _RATES = "rates.csv"

@@ -11,8 +11,8 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.notices import SafetyOptions
 from protorail_jax.core.options import Options, option
 from protorail_jax.core.progress import Tracker, untracked
-from protorail_jax.deploy.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
 from protorail_jax.planning.options import PlanOptions, WhatIfOptions
+from protorail_jax.rates.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
 from protorail_jax.settings import (
     PLATFORM_TERMS,
     AdviceOptions,

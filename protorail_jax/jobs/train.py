@@ -10,9 +10,6 @@ from protorail_jax.core import files, interrupts, own_files
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.text import counted, percent
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.advice import keeping_kinds, tells_kinds
-from protorail_jax.deploy.model import Model, check_deployable, model_of
 from protorail_jax.evaluation import protocol
 from protorail_jax.evaluation.backtest import check_inputs
 from protorail_jax.evaluation.calibration import fit_and_calibrate, task_of
@@ -32,6 +29,9 @@ from protorail_jax.report.fleet_views import Group, groups_of
 from protorail_jax.report.prototype_plot import prototype_figure
 from protorail_jax.telemetry import freshness, tidy
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.advice import keeping_kinds, tells_kinds
+from protorail_jax.trained.model import Model, check_deployable, model_of
 
 
 def _write(

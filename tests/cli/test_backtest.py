@@ -13,8 +13,8 @@ import pytest
 from tiny_fleet import TEST_HOURS, VMS, tiny_table
 
 from protorail_jax.cli import main
-from protorail_jax.deploy import checkpoint
 from protorail_jax.report import page
+from protorail_jax.trained import checkpoint
 
 RULES_ONLY = ("--policies=vpa,none", "--seeds=2")
 

@@ -8,8 +8,6 @@ import pandas as pd
 import pytest
 
 from protorail_jax.cli import main
-from protorail_jax.deploy import checkpoint
-from protorail_jax.deploy.model import model_of
 from protorail_jax.evaluation.calibration import Calibrated
 from protorail_jax.learning.prototype_policy import OURS, PrototypePolicy, Trained
 from protorail_jax.learning.trainer import TrainState
@@ -20,6 +18,8 @@ from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions, RiskOptions, SiteOptions
 from protorail_jax.telemetry.load import from_table
 from protorail_jax.telemetry.options import DataOptions
+from protorail_jax.trained import checkpoint
+from protorail_jax.trained.model import model_of
 
 VMS, HOURS = 20, 8 * 24
 

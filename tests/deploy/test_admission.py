@@ -14,8 +14,8 @@ import yaml
 from kube_apiserver import kube_apiserver
 
 import protorail_jax as pr
-from protorail_jax.deploy import patches
-from protorail_jax.deploy.manifests import Manifests, Skip
+from protorail_jax.platforms import patches
+from protorail_jax.platforms.manifests import Manifests, Skip
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ON_A_SERVER = 300 if os.environ.get("PROTORAIL_TEST_FULL") else 40

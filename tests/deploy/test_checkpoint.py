@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.deploy import checkpoint
+from protorail_jax.trained import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stale")
 
@@ -55,7 +55,7 @@ def test_saving_again_leaves_one_state_and_other_files(model, copy):
 # Saves new weights over `old` and to `fresh`, and is killed once both states are written but no manifest is.
 KILLED_SAVE = """
 import dataclasses, os, pathlib, signal, sys, threading
-from protorail_jax.deploy import checkpoint
+from protorail_jax.trained import checkpoint
 old, fresh = sys.argv[1:]
 model = checkpoint.load(old)
 model = dataclasses.replace(model, parameters=model.parameters | {"weights": 2 * model.parameters["weights"]})

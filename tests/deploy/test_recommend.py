@@ -11,9 +11,9 @@ import scipy.special
 from tiny_fleet import HOSTILE
 
 import protorail_jax as pr
-from protorail_jax.deploy import caution, inputs
-from protorail_jax.deploy.options import CautionOptions
 from protorail_jax.evaluation import emitted, playback
+from protorail_jax.rates import caution, inputs
+from protorail_jax.rates.options import CautionOptions
 from protorail_jax.report.fleet_views import groups_of
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN

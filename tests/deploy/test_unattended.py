@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.deploy import inputs
 from protorail_jax.evaluation.emitted import AtRestarts
+from protorail_jax.rates import inputs
 from protorail_jax.settings import SiteOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,4 +1,4 @@
-"""experiments/headline.py: its tables by hand, and its two commands on a tiny synthetic fleet."""
+"""experiments/headline.py: its tables by hand, and its command on a tiny synthetic fleet."""
 
 import json
 from pathlib import Path
@@ -77,10 +77,8 @@ def test_the_tables_by_hand(tmp_path):
     assert list(pd.read_csv(tmp_path / "headline.csv"))[1:11] == released.split()
 
 
-def test_one_trace_has_eight_settings_and_several_begin_with_the_default():
+def test_the_study_begins_with_the_default():
     cells = read_config(CONFIG).cells
-    one = cells(Run(), None)
-    assert len(one) == 8 * 7 and one[0].name == "protorail (sticky, best_fit, 1.0%)"
     first = cells(Run(trace="t"), None)[0]
     assert "default" in first.setting
     assert (first.job.site, first.job.risk.risk) == (SiteOptions(), RiskOptions().risk)

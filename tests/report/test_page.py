@@ -10,10 +10,10 @@ import subprocess
 import pytest
 from tiny_fleet import HOSTILE, VMS, tiny_table
 
-from protorail_jax.deploy import checkpoint
 from protorail_jax.jobs import backtest as job
 from protorail_jax.jobs.settings import BacktestSettings, Listener
 from protorail_jax.report import page
+from protorail_jax.trained import checkpoint
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")

@@ -9,10 +9,10 @@ import numpy as np
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.memo import Memo
-from protorail_jax.deploy.model import Model
 from protorail_jax.evaluation import protocol
 from protorail_jax.learning.inference import Explained, explain
 from protorail_jax.learning.prototype_policy import has_prototypes
+from protorail_jax.trained.model import Model
 
 PRESENT_HOURS = HOURS_PER_DAY  # a VM without a row for longer than this has left
 

@@ -23,16 +23,16 @@ from protorail_jax import __version__
 from protorail_jax.core import files, interrupts, own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.deploy import migration, stored_arrays
-from protorail_jax.deploy.drift import USAGE_BANDS, Reference
-from protorail_jax.deploy.model import Caution, Model, Origin
-from protorail_jax.deploy.parts import MissingPartError, describe, offered, own_names, rebuild
 from protorail_jax.kitl.standing import Row
 from protorail_jax.learning.exemplars import Prototype
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model import features
 from protorail_jax.policy import rates_over
 from protorail_jax.settings import RiskOptions, SiteOptions
+from protorail_jax.trained import migration, stored_arrays
+from protorail_jax.trained.drift import USAGE_BANDS, Reference
+from protorail_jax.trained.model import Caution, Model, Origin
+from protorail_jax.trained.parts import MissingPartError, describe, offered, own_names, rebuild
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"

@@ -9,7 +9,7 @@ import scipy.special
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import percent
-from protorail_jax.deploy.options import CautionOptions
+from protorail_jax.rates.options import CautionOptions
 from protorail_jax.telemetry import prometheus
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.prometheus.presets import matchers

@@ -10,15 +10,15 @@ import pandas as pd
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.text import counted
-from protorail_jax.deploy.caution import calibrated_on
-from protorail_jax.deploy.hot_hosts import most_hot
-from protorail_jax.deploy.inputs import numbers_of
-from protorail_jax.deploy.recommendation import Recommendation
-from protorail_jax.deploy.rendered import Rendered, against, comments
 from protorail_jax.evaluation import frontier, guardrails
 from protorail_jax.evaluation.calibration import Tracker
 from protorail_jax.evaluation.emitted import Pooled
+from protorail_jax.platforms.rendered import Rendered, against, comments
 from protorail_jax.policy import Forecast
+from protorail_jax.rates.caution import calibrated_on
+from protorail_jax.rates.hot_hosts import most_hot
+from protorail_jax.rates.inputs import numbers_of
+from protorail_jax.rates.recommendation import Recommendation
 from protorail_jax.telemetry.inventory import read_hosts
 
 # Without --amend, `inventory set` would replace the provider's whole inventory.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from protorail_jax.deploy import parts
 from protorail_jax.learning import Adversarial, PrototypePolicy
 from protorail_jax.learning.prototype_policy import Recipe
 from protorail_jax.model.encoders import ENCODERS
 from protorail_jax.settings import ModelOptions
+from protorail_jax.trained import parts
 
 
 def from_format_2(manifest: dict[str, Any]) -> dict[str, Any]:

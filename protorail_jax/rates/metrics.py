@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from protorail_jax.core.notices import CAUSES, causes_of
-from protorail_jax.deploy.model import end_of
-from protorail_jax.deploy.recommendation import Recommendation
 from protorail_jax.evaluation.guardrails import GUARDRAILS
+from protorail_jax.rates.recommendation import Recommendation
+from protorail_jax.trained.model import end_of
 
 
 def _gauge(name: str, meaning: str, values: float | dict[str, float], label: str = "") -> str:

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 
 from protorail_jax.core.votes import Vote
-from protorail_jax.deploy.model import Model
-from protorail_jax.deploy.next_period import next_period
 from protorail_jax.kitl import standing
 from protorail_jax.learning import kinds
 from protorail_jax.learning.prototype_policy import PrototypePolicy, has_prototypes
 from protorail_jax.policy import Policy
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained.model import Model
+from protorail_jax.trained.next_period import next_period
 
 
 def advised_on(model: Model, trace: Trace) -> tuple[Model, list[str]]:

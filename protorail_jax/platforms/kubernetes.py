@@ -12,12 +12,12 @@ import pandas as pd
 import yaml
 
 from protorail_jax.core.text import counted
-from protorail_jax.deploy import patches
-from protorail_jax.deploy.inputs import ABSENT
-from protorail_jax.deploy.manifests import Manifests, Object, Skip, dig, namespace_of
-from protorail_jax.deploy.patches import Patch, Target, Wanted
-from protorail_jax.deploy.recommendation import Recommendation
-from protorail_jax.deploy.rendered import Rendered, comments
+from protorail_jax.platforms import patches
+from protorail_jax.platforms.manifests import Manifests, Object, Skip, dig, namespace_of
+from protorail_jax.platforms.patches import Patch, Target, Wanted
+from protorail_jax.platforms.rendered import Rendered, comments
+from protorail_jax.rates.inputs import ABSENT
+from protorail_jax.rates.recommendation import Recommendation
 
 _UNCHECKED = {
     "kubernetes": "Not checked against the cluster: under an autoscaler on CPU, or with pinned CPUs, "

@@ -12,20 +12,20 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.patterns import matching
 from protorail_jax.core.text import counted
-from protorail_jax.deploy import safety
-from protorail_jax.deploy.hot_hosts import Seen
-from protorail_jax.deploy.inputs import Inventory, Previous
-from protorail_jax.deploy.model import Model, end_of, hour_text
-from protorail_jax.deploy.next_period import next_hour, next_period
-from protorail_jax.deploy.reasons import reasons
 from protorail_jax.evaluation import guardrails
 from protorail_jax.evaluation.advised import advised as with_votes
 from protorail_jax.learning.inference import Explained
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model.heads import QUADRATIC
 from protorail_jax.policy import Forecast, pool_by_service
+from protorail_jax.rates import safety
+from protorail_jax.rates.hot_hosts import Seen
+from protorail_jax.rates.inputs import Inventory, Previous
+from protorail_jax.rates.reasons import reasons
 from protorail_jax.settings import GuardOptions
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained.model import Model, end_of, hour_text
+from protorail_jax.trained.next_period import next_hour, next_period
 
 _DECIMALS = 6
 _MOST_NAMED = 10

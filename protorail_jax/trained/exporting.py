@@ -16,14 +16,14 @@ from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.history import History, Present, history_of
 from protorail_jax.core.votes import Vote
-from protorail_jax.deploy.model import Model
-from protorail_jax.deploy.next_period import PRESENT_HOURS
 from protorail_jax.evaluation.advised import advised
 from protorail_jax.kitl import standing
 from protorail_jax.learning.inference import explain_observed
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model import features
 from protorail_jax.policy import pool_by_service
+from protorail_jax.trained.model import Model
+from protorail_jax.trained.next_period import PRESENT_HOURS
 
 FORMAT_VERSION = 2  # 1 left out advice
 PLATFORMS = ("cpu", "cuda", "tpu")

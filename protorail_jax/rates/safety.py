@@ -6,13 +6,13 @@ import pandas as pd
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import percent
-from protorail_jax.deploy import drift
-from protorail_jax.deploy.inputs import ABSENT, Inventory, Previous
-from protorail_jax.deploy.model import Model, end_of
-from protorail_jax.deploy.next_period import PRESENT_HOURS
+from protorail_jax.rates.inputs import ABSENT, Inventory, Previous
 from protorail_jax.settings import PLATFORM_TERMS
 from protorail_jax.telemetry import freshness
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained import drift
+from protorail_jax.trained.model import Model, end_of
+from protorail_jax.trained.next_period import PRESENT_HOURS
 
 OLD_MODEL_DAYS = 14
 MOST_MISSING = 0.1  # of the VMs; some are deleted every day

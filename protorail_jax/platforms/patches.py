@@ -6,8 +6,8 @@ import re
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from protorail_jax.deploy.admission import MILLICORE, Container, Pod
-from protorail_jax.deploy.manifests import (
+from protorail_jax.platforms.admission import MILLICORE, Container, Pod
+from protorail_jax.platforms.manifests import (
     Manifests,
     Object,
     Skip,

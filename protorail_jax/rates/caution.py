@@ -7,19 +7,19 @@ import numpy as np
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.notices import Notice
-from protorail_jax.deploy import hot_hosts
-from protorail_jax.deploy.inputs import Previous
-from protorail_jax.deploy.model import Caution, Model, caution_of
-from protorail_jax.deploy.options import CautionOptions
 from protorail_jax.evaluation import protocol
 from protorail_jax.evaluation.backtest import check_inputs
 from protorail_jax.evaluation.calibration import Tracker, fit_and_calibrate
 from protorail_jax.evaluation.emitted import Fitted
 from protorail_jax.policy import Policy
+from protorail_jax.rates import hot_hosts
+from protorail_jax.rates.inputs import Previous
+from protorail_jax.rates.options import CautionOptions
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN, Control, next_caution
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained.model import Caution, Model, caution_of
 
 
 def calibrated_on(trace: Trace, model: Model, policy: Policy, track: Tracker) -> Caution:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Literal
 
-from protorail_jax.deploy.manifests import Object, Skip, dig, listed, quantity
+from protorail_jax.platforms.manifests import Object, Skip, dig, listed, quantity
 
 MILLICORE = Decimal("0.001")
 Role = Literal["main", "sidecar", "init"]

@@ -12,7 +12,6 @@ from protorail_jax.core.arrays import Tree
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import percent
 from protorail_jax.core.votes import Vote
-from protorail_jax.deploy import drift
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import Calibrated, task_of
 from protorail_jax.evaluation.emitted import unwrapped
@@ -23,6 +22,7 @@ from protorail_jax.learning.prototype_policy import Trained, has_prototypes
 from protorail_jax.policy import Forecast, Policy, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
 from protorail_jax.telemetry.trace import Trace
+from protorail_jax.trained import drift
 
 
 class Caution(NamedTuple):

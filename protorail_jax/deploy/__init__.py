@@ -1,1 +1,0 @@
-"""Checkpoints, export, recommendations and platform outputs."""

@@ -1,0 +1,1 @@
+"""Rates as files for Kubernetes, KubeVirt and OpenStack."""

@@ -1,0 +1,1 @@
+"""A trained model: what it holds, its checkpoint and its export."""
