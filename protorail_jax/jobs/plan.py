@@ -27,6 +27,7 @@ from protorail_jax.planning import (
     coarse,
     collected,
     demand,
+    evidence,
     findings,
     scripts,
     steps,
@@ -35,7 +36,6 @@ from protorail_jax.planning import (
 )
 from protorail_jax.planning.capacity import with_capacity
 from protorail_jax.planning.estate import Estate, Needs, clusters_of, estate_of, needs_of, synthetic_estate
-from protorail_jax.planning.evidence import evidence
 from protorail_jax.planning.hosts import hosts_of
 from protorail_jax.planning.options import PlanOptions
 from protorail_jax.planning.verdict import Facts
@@ -47,7 +47,6 @@ from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
 
 FORMAT_VERSION = 2  # of the plan's folder
-_MOST_OVER = 2  # times the budget, and times its own estimate, that a plan may have been in the last week
 
 
 def _trace(data: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, list[Notice]]:
@@ -151,14 +150,6 @@ def _totals(
     }
 
 
-def _of_evidence(tried: Facts, options: PlanOptions) -> list[Notice]:
-    if tried.get("hot_rate", 0) <= _MOST_OVER * max(options.risk, tried.get("expected", 0)):
-        return []
-    text = "Tried on last week, the plan was over twice as hot as it should be; allow for --growth."
-    # One burst makes a few hosts hot for a few hours, and says little about the next week.
-    return [Notice(text, "blown_budget" if tried["hot_host_hours"] > HOURS_PER_DAY else None)]
-
-
 def _planned(
     settings: PlanSettings, estate: Estate, notices: list[Notice], listener: Listener, spread: Spread
 ) -> tuple[Planned, list[Notice]]:
@@ -199,8 +190,8 @@ def _planned(
     moves, placement = steps.moves_table(ordered), findings.placement_table(estate, layouts, hosts)
     del outcomes, layouts, plans  # their scenarios are large
 
-    tried = evidence(estate, options, spread)
-    notices += _of_evidence(tried, options)
+    tried = evidence.of_past_weeks(estate, options, spread)
+    notices += evidence.notices_of(tried, options.risk)
     settings.safety.check_strict(notices, "the plan")
     summary = {
         "goal_met": not any(cluster["shortfall"] for cluster in clusters),

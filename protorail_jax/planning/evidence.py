@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
+from protorail_jax.core.notices import Notice
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation.frontier import LEAST_EXPECTED
 from protorail_jax.planner.consolidation import ordering, search
@@ -16,6 +17,8 @@ from protorail_jax.planning.estate import Estate, clusters_of, needs_of, underco
 from protorail_jax.planning.options import PlanOptions
 from protorail_jax.planning.verdict import Facts
 from protorail_jax.planning.vms import latest
+
+_MOST_OVER = 2  # times the budget, and times its own estimate, that a plan may have been
 
 
 def _as_it_was(estate: Estate, end: int) -> Estate:
@@ -68,7 +71,7 @@ def _week(
     return facts, findings.placement_table(then, layouts, hosts).set_index("vm_id")["host"]
 
 
-def evidence(estate: Estate, options: PlanOptions, spread: Spread = map) -> Facts:
+def of_past_weeks(estate: Estate, options: PlanOptions, spread: Spread = map) -> Facts:
     """The last week's figures, with those of all `weeks` and their `total`.
 
     The first plan starts from today's placement, and each later one from the plan before.
@@ -89,3 +92,18 @@ def evidence(estate: Estate, options: PlanOptions, spread: Spread = map) -> Fact
         "total": total,
         "least_risk": LEAST_EXPECTED / max(hours, LEAST_EXPECTED),
     }
+
+
+def notices_of(tried: Facts, budget: float) -> list[Notice]:
+    """Only the last week can be a cause, since the plans before it had less history than today's."""
+    if "missing" in tried:
+        return []
+    most, text = (
+        _MOST_OVER * max(budget, tried["expected"]),
+        "over twice as hot as it should be; allow for --growth.",
+    )
+    if tried["hot_rate"] > most:
+        # One burst makes a few hosts hot for a few hours, and says little about the next week.
+        is_burst = tried["hot_host_hours"] <= HOURS_PER_DAY
+        return [Notice(f"Tried on last week, the plan was {text}", None if is_burst else "blown_budget")]
+    return [Notice(f"Tried on all past weeks, the plan was {text}")] * (tried["total"]["hot_rate"] > most)

@@ -178,6 +178,7 @@ def test_the_evidence_plans_each_week_from_the_plan_before():
     weeks = [(week["hosts_kept"], week["moves"], week["hot_host_hours"]) for week in tried["weeks"]]
     assert weeks[:2] == [(1, 10, 0), (1, 0, 168)] and weeks[2][::2] == (2, 0)
     assert tried["total"]["hot_rate"] == 1 / 4 and tried["least_risk"] == pytest.approx(10 / 672)
+    assert "all past weeks" in summary["warnings"][-1] and summary["unsafe"] == []
 
 
 def test_oversized_vms_have_a_week_of_low_use():
