@@ -367,7 +367,7 @@ def _first_plans(
 
 
 def replay(
-    cluster: ClusterHours, cautions: np.ndarray, luck: np.ndarray, slots: int
+    cluster: ClusterHours, cautions: np.ndarray, noise: np.ndarray, slots: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """[L, 3, T] hosts, hot hosts and moves, and the [L, T, V] placements."""
     site, past = site_of(cluster.task.site), past_of(cluster.fleet, cluster.hours)
@@ -419,7 +419,7 @@ def replay(
             problem = Problem(pressure, growth, empty, hours.memory[t].copy(), int(site.limits.memory))
             weight = (pressure[arrivals].mean(axis=1) + pressure[arrivals].max(axis=1)) / 28
             size = np.maximum(weight, problem.memory[arrivals].astype(f32) / problem.memory_limit)
-            queue = arrivals[np.argsort(-luck[arrivals] * size, kind="stable")]
+            queue = arrivals[np.argsort(-noise[arrivals] * size, kind="stable")]
             if due:
                 estimate = Estimate(in_full, by_age(TUNING.estimate_half_life_hours), line, cluster.task.risk)
                 mean = in_full.reshape(vms, -1) @ np.repeat(hourly / fine.shape[2], fine.shape[2])

@@ -10,7 +10,7 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import grid_lanes
 from protorail_jax.evaluation.planned import sweep_planned
-from protorail_jax.planner.moves import luck_of
+from protorail_jax.planner.moves import order_noise
 from protorail_jax.policy import Beliefs, Forecast, Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
@@ -106,9 +106,9 @@ def _planned_beside_numba(cluster: ClusterHours) -> list[Row]:
     from experiments.benchmarks import numba_planned
 
     (replayed, ours), cautions = _planned_in_jax(cluster), frontier.PLANNER_CAUTIONS
-    luck = np.asarray(luck_of(jax.random.key(SEEDS[0]), len(cluster.fleet.live)))
+    noise = np.asarray(order_noise(jax.random.key(SEEDS[0]), len(cluster.fleet.live)))
     slots = 2 * int(replayed.outcome.hosts.max()) + 16
-    results, theirs = timed(lambda: numba_planned.replay(cluster, cautions, luck, slots), repeats=1)
+    results, theirs = timed(lambda: numba_planned.replay(cluster, cautions, noise, slots), repeats=1)
     _check_planned(replayed, *results)
     return [ours, row(cluster, len(cautions), f"Numba, {numba_planned.THREADS} threads", theirs)]
 

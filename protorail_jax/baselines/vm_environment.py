@@ -46,8 +46,8 @@ class VmEnvironment:
     def reset(self, key: Array) -> tuple[Episode, Scene]:
         time_key, order_key = jax.random.split(key)
         time = jax.random.choice(time_key, self.busy_times)
-        luck = jax.random.uniform(order_key, self.requested.shape[1:])
-        entity = jax.lax.top_k(luck + (self.requested[time] > 0), self.agents)[1]
+        shuffle = jax.random.uniform(order_key, self.requested.shape[1:])
+        entity = jax.lax.top_k(shuffle + (self.requested[time] > 0), self.agents)[1]
         return Episode(time, entity), Scene(time, entity, jnp.zeros((self.agents, 2)))
 
     def step(self, state: Episode, action: Array) -> tuple[Episode, Scene, Feedback]:

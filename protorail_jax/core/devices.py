@@ -34,10 +34,10 @@ LIGHT: dict[str, Any] = {"xla_backend_optimization_level": 1}  # a long loop can
 OLD_EMITTERS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
-Effort = Literal["full", "light", "least"]  # the least suits what runs once, on a few numbers
+Effort = Literal["full", "moderate", "least"]  # the least suits what runs once, on a few numbers
 EFFORTS: dict[Effort, dict[str, Any]] = {
     "full": {},
-    "light": MODERATE | OLD_EMITTERS,
+    "moderate": MODERATE | OLD_EMITTERS,
     "least": {"xla_backend_optimization_level": 0} | OLD_EMITTERS,
 }
 

@@ -14,9 +14,9 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.progress import Progress, Recorder, silent
 from protorail_jax.kitl import advice
 from protorail_jax.kitl.advice import Advised
-from protorail_jax.kitl.asking import HeldOut, Items, Rehearsal, Subject
-from protorail_jax.kitl.course import EXTRA_STEPS, Before, Course
 from protorail_jax.kitl.dialogue import Exchange, Source
+from protorail_jax.kitl.dialogue_state import EXTRA_STEPS, DialogueState, UndoPoint
+from protorail_jax.kitl.query_building import HeldOut, HeldOutTrial, Items, Subject
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.survey import sample_of
 from protorail_jax.learning.examples import Examples
@@ -75,7 +75,7 @@ class _Training:
     context: Context
     progress: Progress
     record: Recorder | None
-    courses: list[Course]
+    dialogues: list[DialogueState]
     states: TrainState
     gates: Gates
 
@@ -84,7 +84,7 @@ class _Training:
         self.unanswered: dict[int, TrainState] = {}  # by step, of a training that gets no answers
 
     def train(self, until: list[int]) -> None:
-        done, total = int(np.sum(np.asarray(self.states.step))), sum(c.last_step for c in self.courses)
+        done, total = int(np.sum(np.asarray(self.states.step))), sum(c.last_step for c in self.dialogues)
 
         def progress(share: float) -> None:
             self.progress((done + share * (sum(until) - done)) / total)
@@ -95,13 +95,13 @@ class _Training:
     def advance(self) -> None:
         """Seeds advance together, so that one which has to settle does not hold up the rest."""
         steps = np.asarray(self.states.step).tolist()
-        own = list(zip(self.courses, steps, strict=True))
-        stride = min(course.next_query - step for course, step in own if course.is_open(self.options))
-        self.train([min(step + stride, course.last_step) for course, step in own])
+        own = list(zip(self.dialogues, steps, strict=True))
+        stride = min(dialogue.next_query - step for dialogue, step in own if dialogue.is_open(self.options))
+        self.train([min(step + stride, dialogue.last_step) for dialogue, step in own])
         if not self.unanswered:
             self.unanswered[steps[0] + stride] = self.states
-        for index, (course, step) in enumerate(own):
-            if course.is_open(self.options) and step + stride >= course.next_query:
+        for index, (dialogue, step) in enumerate(own):
+            if dialogue.is_open(self.options) and step + stride >= dialogue.next_query:
                 self.ask(index)
 
     def plain(self, index: int, step: int) -> Advised:
@@ -110,35 +110,37 @@ class _Training:
         votes = advice.no_votes(trainer.slots, len(self.subject.sample.profiles))
         return Advised(of_seed(self.unanswered[step], index), votes, {})
 
-    def put(self, index: int, course: Course, state: TrainState) -> None:
-        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), advice.gates_of(course.votes))
-        self.courses[index] = course
+    def put(self, index: int, dialogue: DialogueState, state: TrainState) -> None:
+        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), advice.gates_of(dialogue.votes))
+        self.dialogues[index] = dialogue
         self.states, self.gates = _with_seed(self.states, index, state), _with_seed(self.gates, index, gates)
 
     def ask(self, index: int) -> None:
-        subject, before = self.subject, Before(self.courses[index], of_seed(self.states, index))
-        course, state = before
-        advised, step = Advised(state, course.votes, course.names), int(state.step)
-        course = self.courses[index] = dataclasses.replace(course, next_query=step + self.options.query_every)
-        if (logged := self.context.logged(course.seed)) and logged.step > step:
+        subject, before = self.subject, UndoPoint(self.dialogues[index], of_seed(self.states, index))
+        dialogue, state = before
+        advised, step = Advised(state, dialogue.votes, dialogue.names), int(state.step)
+        dialogue = self.dialogues[index] = dataclasses.replace(
+            dialogue, next_query=step + self.options.query_every
+        )
+        if (logged := self.context.logged(dialogue.seed)) and logged.step > step:
             return
         survey = subject.survey(advised, subject.examples, subject.sample)
         if not np.isfinite(survey.action).all():  # diverged, which the caller reports
-            self.courses[index] = dataclasses.replace(course, closed=True)
+            self.dialogues[index] = dataclasses.replace(dialogue, closed=True)
             return
-        items = logged or course.items(subject, state, survey, self.options)
-        is_opening = self.context.undoes_last is not None and not course.exchanges
+        items = logged or dialogue.items(subject, state, survey, self.options)
+        is_opening = self.context.undoes_last is not None and not dialogue.exchanges
         if not (logged or is_opening or items.prototypes or items.pairs or items.entities):
             return
-        query = subject.query(course.seed, len(course.exchanges) + 1, items, advised, survey)
-        trial = Rehearsal(subject, query, advised, survey, functools.partial(self.plain, index, step))
+        query = subject.query(dialogue.seed, len(dialogue.exchanges) + 1, items, advised, survey)
+        trial = HeldOutTrial(subject, query, advised, survey, functools.partial(self.plain, index, step))
         if subject.held_out:
             query = query._replace(trial=trial)
         started, reply = time.perf_counter(), self.source(query)
         if reply is None:
-            self.courses[index] = dataclasses.replace(course, closed=True)
+            self.dialogues[index] = dataclasses.replace(dialogue, closed=True)
         elif reply.undoes:
-            self.put(index, *(course.before or before))
+            self.put(index, *(dialogue.before or before))
         else:
             # A trial holds a whole survey, so only a person's is kept.
             kept = query if self.context.undoes_last else trial.asked
@@ -146,17 +148,17 @@ class _Training:
                 Exchange(kept, reply, time.perf_counter() - started),
                 trial.after(reply.commands),
             )
-            self.put(index, course.after(exchange, advised, before), advised.state)
+            self.put(index, dialogue.after(exchange, advised, before), advised.state)
 
     def reopened(self) -> bool:
         """Whether a person takes back the very last answer about a seed."""
         undoes = self.context.undoes_last
-        for index, course in enumerate(self.courses):
-            if undoes and course.before and not course.closed:
-                if undoes(course.exchanges[-1]):
-                    self.put(index, *course.before)
+        for index, dialogue in enumerate(self.dialogues):
+            if undoes and dialogue.before and not dialogue.closed:
+                if undoes(dialogue.exchanges[-1]):
+                    self.put(index, *dialogue.before)
                     return True
-                self.courses[index] = dataclasses.replace(course, closed=True)
+                self.dialogues[index] = dataclasses.replace(dialogue, closed=True)
         return False
 
 
@@ -187,14 +189,17 @@ def train_with_feedback(
     )
     votes = advice.no_votes(trainer.slots, examples.size.shape[1])
     first_query = max(round(options.query_after * trainer.steps), 1)
-    courses = [
-        Course(seed, votes, context.names[index] if context.names else {}, first_query, trainer.steps)
+    dialogues = [
+        DialogueState(seed, votes, context.names[index] if context.names else {}, first_query, trainer.steps)
         for index, seed in enumerate(seeds or range(len(states.step)))
     ]
-    training = _Training(subject, source, options, context, progress, record, courses, states, gates)
-    while any(course.is_open(options) for course in courses) or training.reopened():
+    training = _Training(subject, source, options, context, progress, record, dialogues, states, gates)
+    while any(dialogue.is_open(options) for dialogue in dialogues) or training.reopened():
         training.advance()
-    training.train([course.last_step for course in courses])
-    exchanges = tuple(exchange for course in courses for exchange in course.exchanges)
-    names, tallies = tuple(course.names for course in courses), tuple(course.votes for course in courses)
+    training.train([dialogue.last_step for dialogue in dialogues])
+    exchanges = tuple(exchange for dialogue in dialogues for exchange in dialogue.exchanges)
+    names, tallies = (
+        tuple(dialogue.names for dialogue in dialogues),
+        tuple(dialogue.votes for dialogue in dialogues),
+    )
     return Coached(training.states, training.gates, names, exchanges, tallies)

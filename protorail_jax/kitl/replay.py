@@ -11,9 +11,9 @@ import numpy as np
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import printable
 from protorail_jax.kitl import answers
-from protorail_jax.kitl.asking import Items
 from protorail_jax.kitl.dialogue import Labels, Query, Reply
 from protorail_jax.kitl.log import Line
+from protorail_jax.kitl.query_building import Items
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.settings import QueryOptions

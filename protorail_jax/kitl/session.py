@@ -15,7 +15,7 @@ import numpy as np
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.text import counted, printable
-from protorail_jax.kitl import answers, carrying, log, standing
+from protorail_jax.kitl import answers, log, standing, votes_as_advice
 from protorail_jax.kitl.dialogue import Exchange, Labels, Merge, Person, Query, Reply, Source, Split, Undo
 from protorail_jax.kitl.loop import Context
 from protorail_jax.kitl.replay import Misfit, Replay, as_logged, asked, digest_of, not_undone, settings_of
@@ -163,7 +163,7 @@ class Session:
                     raise Misfit(line, "it was made on other training data", remedy)
         if self.unfit:
             lines, reason = self.unfit
-            self.carried, lost = carrying.from_log(lines, trace)
+            self.carried, lost = votes_as_advice.from_log(lines, trace)
             votes = counted(len(self.carried), "VM")
             _tell(
                 f"warning: --feedback cannot be replayed, since {reason}. Its votes on {votes} become advice."
@@ -254,6 +254,6 @@ class Session:
         tally = ", ".join(f"{what} {count}" for what, count in counts.items() if count or what == "queries")
         lines = [f"Feedback to {', '.join(self.policies)} by {by}: {tally}. Log: {self.writer.path}"]
         if self.carried or self.voted:
-            saved = carrying.save(advice + self.voted, self.out)
+            saved = votes_as_advice.save(advice + self.voted, self.out)
             lines.append(f"The votes, for --advice in a later training: {saved}")
         return lines

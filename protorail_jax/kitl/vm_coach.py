@@ -11,9 +11,9 @@ from protorail_jax.core.arrays import Numeric
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.votes import Vote
 from protorail_jax.kitl.advice import Votes
-from protorail_jax.kitl.asking import HeldOut
 from protorail_jax.kitl.dialogue import ActionVote, Exchange, Source, VmVote
 from protorail_jax.kitl.loop import ALONE, Coached, Context, train_with_feedback
+from protorail_jax.kitl.query_building import HeldOut
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.standing import MOST_VOTE
 from protorail_jax.learning import vm_examples

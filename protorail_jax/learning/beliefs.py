@@ -11,7 +11,7 @@ from protorail_jax.learning.inference import Explained, explain
 from protorail_jax.model import Encoder, Head
 from protorail_jax.policy import WARM_HOURS, Beliefs
 
-LESSON_HOURS = 48  # of the past, on which the odds are fitted
+FIT_HOURS = 48  # of the past, on which the odds are fitted
 MOST_FACTOR = 8.0  # either way: a few weeks hold too few surprises to say more
 _RIDGE = 10.0
 
@@ -40,12 +40,12 @@ def _inputs(explained: Explained) -> np.ndarray:
     return np.concatenate([explained.distances, explained.logit[..., None]], axis=-1, dtype=float)
 
 
-def _surprise_factors(lessons: np.ndarray, outcome: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    """[...] odds against the fleet's, from [N, F] `lessons` with their outcomes and [..., F] `inputs`."""
+def _surprise_factors(fit_inputs: np.ndarray, outcome: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """[...] odds against the fleet's, from [N, F] `fit_inputs` with their outcomes and [..., F] `inputs`."""
     if outcome.all() or not outcome.any():
         return np.ones(inputs.shape[:-1])
-    mean, spread = lessons.mean(axis=0), lessons.std(axis=0) + 1e-6
-    weights = _logistic_weights((lessons - mean) / spread, outcome)
+    mean, spread = fit_inputs.mean(axis=0), fit_inputs.std(axis=0) + 1e-6
+    weights = _logistic_weights((fit_inputs - mean) / spread, outcome)
     odds = scipy.special.expit(weights[0] + (inputs - mean) / spread @ weights[1:])
     return np.clip(odds / outcome.mean(), 1 / MOST_FACTOR, MOST_FACTOR)
 
@@ -58,12 +58,12 @@ def beliefs_of(
     surprise, usable = np.ones(now.logit.shape, np.float32), past.observed_hours()[WARM_HOURS:-HOURS_PER_DAY]
     if len(usable):
         then = usable[-HOURS_PER_WEEK * 3 :]
-        then = np.unique(then[np.linspace(0, len(then) - 1, LESSON_HOURS).astype(int)])
+        then = np.unique(then[np.linspace(0, len(then) - 1, FIT_HOURS).astype(int)])
         known = past.live[:, then].T & (past.hours_seen(then) >= WARM_HOURS)
         outcome = np.stack([_surprised(past, hour) for hour in then])[known].astype(float)
-        lessons = _inputs(explain(encoder, head, parameters, past, then, memo))
+        fit_inputs = _inputs(explain(encoder, head, parameters, past, then, memo))
         for seed, inputs in enumerate(_inputs(now)):
-            surprise[seed] = _surprise_factors(lessons[seed][known], outcome, inputs)
+            surprise[seed] = _surprise_factors(fit_inputs[seed][known], outcome, inputs)
 
     # A new VM's peers are its service; without one, its kind once it has shown an hour. Labels stay below V.
     vms, kinds = len(fleet.live), now.distances.shape[-1]

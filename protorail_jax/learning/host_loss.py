@@ -64,9 +64,9 @@ class HostLoss(Objective):
 
         noise = jax.random.uniform(noise_key, (groups, examples.summary.shape[-1]), minval=-1, maxval=1)
         summary = batch.observation.summary + 3**0.5 * self.feature_noise * for_members(noise)
-        into_stay, luck = jax.random.uniform(usage_key, (2, groups))
+        into_stay, surprise_draw = jax.random.uniform(usage_key, (2, groups))
         soon = jnp.minimum(now + (into_stay * self.stay_steps).astype(jnp.int32), len(examples.target) - 1)
-        met = for_members(jnp.where(luck < self.surprise, any_time, soon)), batch.entity
+        met = for_members(jnp.where(surprise_draw < self.surprise, any_time, soon)), batch.entity
         target = jnp.where(examples.size[met] > 0, examples.target[met], batch.target)
         if examples.slots is not None:
             time = jnp.where(examples.size[met] > 0, met[0], time)

@@ -127,7 +127,7 @@ class _Explain:
         return explain_observed(self.encoder, self.head, parameters, features.observe(history, present))
 
 
-_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["light"])(
+_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["moderate"])(
     explain_observed
 )
 

@@ -156,7 +156,7 @@ class PrototypePolicy(Policy):
 
     @property
     def _effort(self) -> Effort:
-        return "full" if self.encoder.reads_sequence else "light"
+        return "full" if self.encoder.reads_sequence else "moderate"
 
     def trainer(self, task: Task) -> Trainer:
         recipe = self.resolved

@@ -207,7 +207,7 @@ def init_seeds(trainer: Trainer, seeds: Sequence[int], examples: Examples) -> tu
     return _init_seeds(trainer, np.asarray(seeds, np.int32), examples)
 
 
-@jit_small_steps(static="trainer", effort=lambda _: EFFORTS["light"])
+@jit_small_steps(static="trainer", effort=lambda _: EFFORTS["moderate"])
 def _draw_chunk(trainer: Trainer, keys: Array, steps: Array, gates: Gates, examples: Examples) -> Drawn:
     def one_seed(own: tuple[jax.Array, Array, Gates], examples: Examples) -> Drawn:
         key, first, gates = own

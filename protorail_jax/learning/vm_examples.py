@@ -31,7 +31,7 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
     # A fit, its refit and their forecasts differ by a few VMs. A cluster comes padded, to a multiple of 16.
     if vms % 16 and vms <= MOST_TRAINING_VMS:
         fleet = padded_fleet(fleet.before(hours[-1] + 1), np.arange(vms), staggered(round_size(vms)))
-    tables = map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "light")
+    tables = map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "moderate")
     return tuple(table[:, :vms] for table in tables)
 
 

@@ -133,11 +133,11 @@ def _as_arrays(problem: Problem) -> Problem:
     return jax.tree.map(jnp.asarray, problem)
 
 
-def place_waiting(packed: Packed, problem: Problem, open: Array, luck: Array) -> tuple[Packed, Array]:
+def place_waiting(packed: Packed, problem: Problem, open: Array, noise: Array) -> tuple[Packed, Array]:
     waiting = problem.live & (packed.host == NO_HOST)
     # Heavy VMs first, by CPU or by memory, while there is still a choice.
     weight = (problem.pressure.mean(axis=1) + problem.pressure.max(axis=1)) / 28
-    size = luck * jnp.maximum(weight, problem.memory / problem.memory_limit.max())
+    size = noise * jnp.maximum(weight, problem.memory / problem.memory_limit.max())
 
     def place_one(carry: tuple[Packed, Array, Array]) -> tuple[Packed, Array, Array]:
         packed, open, waiting = carry
@@ -149,7 +149,7 @@ def place_waiting(packed: Packed, problem: Problem, open: Array, luck: Array) ->
     return lax.while_loop(lambda carry: carry[2].any(), place_one, (packed, open, waiting))[:2]
 
 
-def luck_of(key: Array, vms: int) -> Array:
+def order_noise(key: Array, vms: int) -> Array:
     """[V] factors near 1 on the VMs' weights, by which seeds order them differently."""
     return jnp.exp(0.2 * jax.random.normal(key, (vms,)))
 
@@ -158,7 +158,7 @@ def place(problem: Problem, plan: Plan, key: Array) -> Plan:
     """Places the live VMs that have no host, heaviest first. A host opens only if no open one fits."""
     problem = _as_arrays(problem)
     packed, open = place_waiting(
-        packed_of(problem, plan.host), problem, jnp.asarray(plan.open), luck_of(key, len(plan.host))
+        packed_of(problem, plan.host), problem, jnp.asarray(plan.open), order_noise(key, len(plan.host))
     )
     return Plan(packed.host, open)
 

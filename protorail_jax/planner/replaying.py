@@ -79,7 +79,7 @@ def _move_off(
 
 
 def _act(
-    problem: Problem, host: Array, open: Array, allowed: Array, least_gain: Numeric, luck: Array
+    problem: Problem, host: Array, open: Array, allowed: Array, least_gain: Numeric, noise: Array
 ) -> tuple[Packed, Array, Array]:
     """One hour's work: memory that has outgrown a host, then arrivals, then moves that pay, then a drain."""
 
@@ -87,7 +87,7 @@ def _act(
         return (packed.host >= 0) * (packed.memory[packed.host] < 0) * problem.memory
 
     packed, open, forced = _move_off(moves.packed_of(problem, host), problem, open, overflowing, len(host))
-    packed, open = moves.place_waiting(packed, problem, open, luck)
+    packed, open = moves.place_waiting(packed, problem, open, noise)
 
     def on_a_closed_host(packed: Packed, open: Array) -> Array:
         return (packed.host >= 0) * ~open[packed.host] * (1.0 + problem.memory)
@@ -128,7 +128,7 @@ def replay(
     """
     chex.assert_equal_shape([hosts.cores, hosts.memory_gb])
     (steps, vms), site, slots = workload.vcpus.shape, site_of(options, hosts), len(hosts.cores)
-    hours, luck = in_integers(workload, np.zeros(steps, bool)), moves.luck_of(key, vms)
+    hours, noise = in_integers(workload, np.zeros(steps, bool)), moves.order_noise(key, vms)
     by_history = isinstance(knowledge, Past)
     each_lane: Callable[[Callable], Callable] = lane_by_lane if by_history else lambda function: function
     line = jnp.asarray(site.hot if by_history else site.limits.cpu) / 1000
@@ -185,7 +185,7 @@ def replay(
         accrued, most_kept = hourly_budget(site, problem.live)
         budget = carry.move_budget + accrued
         packed, open, moved = each_lane(_act)(
-            problem, host, review.open, budget // MOVE_UNITS, tuning.least_gain, luck
+            problem, host, review.open, budget // MOVE_UNITS, tuning.least_gain, noise
         )
         outcome = score(hour, packed.host, totals(reserve(hour, rate), packed.host, slots), moved, site)
         outcome = outcome._replace(out_of_slots=outcome.out_of_slots | (packed.memory < 0).any())

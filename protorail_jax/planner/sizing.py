@@ -65,11 +65,13 @@ def fewest_hosts(
     Returns that estimate too, which is above `risk` only if all H hosts were too few.
     """
     problem, target = jax.tree.map(jnp.asarray, problem), Target(jnp.asarray(line), risk, caution)
-    index, luck = jnp.arange(len(line)), moves.luck_of(key, len(problem.live))
+    index, noise = jnp.arange(len(line)), moves.order_noise(key, len(problem.live))
     nowhere = jnp.full(len(problem.live), NO_HOST)
 
     def attempt(carry: tuple[Array, Plan, Array]) -> tuple[Array, Plan, Array]:
-        packed, open = moves.place_waiting(moves.packed_of(problem, nowhere), problem, index < carry[0], luck)
+        packed, open = moves.place_waiting(
+            moves.packed_of(problem, nowhere), problem, index < carry[0], noise
+        )
         host = moves.descend(packed, problem, open, POLISH_MOVES * open.sum(), tuning.least_gain)[0].host
         rate = hot_rate(
             scenarios, host_peaks(scenarios, host, len(line)), vms_on(host, len(line)), target, tuning

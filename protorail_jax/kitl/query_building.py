@@ -109,7 +109,7 @@ def _remembered(method: MethodT) -> MethodT:
     """By repr, since commands of two types compare equal if their fields do."""
 
     @functools.wraps(method)
-    def remembering(self: "Rehearsal", *arguments: Any) -> Any:
+    def remembering(self: "HeldOutTrial", *arguments: Any) -> Any:
         if (key := f"{method.__name__}{arguments}") not in self._results:
             self._results[key] = method(self, *arguments)
         return self._results[key]
@@ -118,7 +118,7 @@ def _remembered(method: MethodT) -> MethodT:
 
 
 @dataclasses.dataclass
-class Rehearsal:
+class HeldOutTrial:
     """The Trial of one query. What the loop goes on with is what was tried here."""
 
     subject: Subject

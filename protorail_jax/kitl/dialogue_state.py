@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 from protorail_jax.kitl import advice, queries
-from protorail_jax.kitl.asking import Items, Subject
 from protorail_jax.kitl.dialogue import Exchange, Merge, Split
+from protorail_jax.kitl.query_building import Items, Subject
 from protorail_jax.kitl.survey import Survey, doubtful_entities, prototype_cards
 from protorail_jax.learning.trainer import TrainState
 from protorail_jax.settings import QueryOptions
@@ -17,15 +17,15 @@ REST_STEPS = 100  # before the same thing is asked again, unless it has been mer
 ItemT = TypeVar("ItemT", bound=Hashable)
 
 
-class Before(NamedTuple):
+class UndoPoint(NamedTuple):
     """What `undo` goes back to."""
 
-    course: "Course"
+    dialogue: "DialogueState"
     state: TrainState
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class DialogueState:
     seed: int
     votes: advice.Votes
     names: Mapping[int, str]
@@ -35,7 +35,7 @@ class Course:
     slots_asked: Mapping[tuple[int, ...], int] = dataclasses.field(default_factory=dict)  # at which step
     entities_asked: Mapping[int, int] = dataclasses.field(default_factory=dict)
     exchanges: tuple[Exchange, ...] = ()
-    before: Before | None = None
+    before: UndoPoint | None = None
 
     def is_open(self, options: QueryOptions) -> bool:
         within_budget = len(self.exchanges) < options.query_budget
@@ -44,7 +44,7 @@ class Course:
     def items(self, subject: Subject, state: TrainState, survey: Survey, options: QueryOptions) -> Items:
         step, top = int(state.step), options.query_top
 
-        def rested(asked: Mapping[ItemT, int], item: ItemT) -> bool:
+        def is_due(asked: Mapping[ItemT, int], item: ItemT) -> bool:
             return item not in asked or step - asked[item] >= REST_STEPS
 
         cards = prototype_cards(survey, subject.sample, state.alive)
@@ -54,12 +54,12 @@ class Course:
         entities = doubtful_entities(survey, len(subject.sample.profiles), options.action_threshold)
         return Items(
             step,
-            tuple(slot for slot in unstable if rested(self.slots_asked, (slot,))),
-            tuple(pair for pair in pairs if rested(self.slots_asked, pair))[:top],
-            tuple(entity for entity in entities if rested(self.entities_asked, entity))[:top],
+            tuple(slot for slot in unstable if is_due(self.slots_asked, (slot,))),
+            tuple(pair for pair in pairs if is_due(self.slots_asked, pair))[:top],
+            tuple(entity for entity in entities if is_due(self.entities_asked, entity))[:top],
         )
 
-    def after(self, exchange: Exchange, advised: advice.Advised, before: Before) -> "Course":
+    def after(self, exchange: Exchange, advised: advice.Advised, before: UndoPoint) -> "DialogueState":
         """With the reply taken in, which gave `advised`."""
         query = exchange.query
         changes = [command for command in exchange.reply.commands if isinstance(command, Merge | Split)]
