@@ -48,12 +48,22 @@ def _path(out: PathLike | None) -> Path | None:
 
 
 def collect(source: str, out: PathLike, **options: Any) -> None:
-    """Adds the hosts, VMs and history of a platform, such as "vsphere://HOST", to the estate folder `out`."""
+    """Reads a platform's hosts, VMs and usage, and adds them to the estate folder `out`.
+
+    Args:
+        source: The platform's address, such as "vsphere://HOST".
+        options: The flags of the `collect` command.
+    """
     collect_job.run(settings.CollectSettings.of({"source": source, **options}), Path(out), _LISTENER)
 
 
 def ingest(data: Data = None, **options: Any) -> pd.DataFrame:
-    """The tidy table: a row for each live VM-hour, or for each of its slots."""
+    """Reads telemetry into the tidy table: a row for each live VM and hour, or slot of an hour.
+
+    Args:
+        data: A DataFrame, anything that `--data` takes, or None for the synthetic fleet.
+        options: The flags of the `ingest` command.
+    """
     hourly, audit = ingest_job.run(
         settings.IngestSettings.of(_flags(options, data=data)), None, None, _table(data)
     )
@@ -63,7 +73,7 @@ def ingest(data: Data = None, **options: Any) -> pd.DataFrame:
 
 
 def load_trace(data: Data = None, **options: Any) -> Trace:
-    """The same telemetry as arrays, for the pure functions: a `fleet` with its `vm_ids`."""
+    """Reads telemetry as `ingest` does, but returns arrays: a Trace with `fleet` and `vm_ids`."""
     trace, audit = read_trace(settings.IngestSettings.of(_flags(options, data=data)).data, _table(data))
     for text in audit.warnings:
         warnings.warn(text, stacklevel=2)
@@ -73,16 +83,26 @@ def load_trace(data: Data = None, **options: Any) -> Trace:
 def backtest(
     data: Data = None, *, own: Mapping[str, Policy] | None = None, out: PathLike | None = None, **options: Any
 ) -> pd.DataFrame:
-    """A row for each policy, seed and fold, as in results.csv. `own` policies join the named ones.
+    """Replays policies on past telemetry, and returns results.csv: a row per policy, seed and fold.
 
-    With `out`, writes all that the command does to that folder.
+    Args:
+        data: As in `ingest`.
+        own: Your own policies by name, to test beside the built-in ones.
+        out: A folder for the tables, plots, report and checkpoint. None writes nothing.
+        options: The flags of the `backtest` command.
     """
     given = settings.BacktestSettings.of(_flags(options, data=data))
     return backtest_job.run(given, _path(out), _LISTENER, _table(data), own)[0].backtest.results
 
 
 def train(data: Data = None, *, out: PathLike | None = None, **options: Any) -> Model:
-    """A model trained on all the data. With `out`, writes all that the command does to that folder."""
+    """Trains and calibrates a model on the telemetry, for `recommend` and `export`.
+
+    Args:
+        data: As in `ingest`.
+        out: A folder for the checkpoint and the command's other files. None writes nothing.
+        options: The flags of the `train` command.
+    """
     given = settings.TrainSettings.of(_flags(options, data=data))
     return train_job.run(given, _path(out), _LISTENER, _table(data))[0]
 
@@ -90,9 +110,17 @@ def train(data: Data = None, *, out: PathLike | None = None, **options: Any) -> 
 def recommend(
     data: Data, model: Model | PathLike, *, previous: Data = None, out: PathLike | None = None, **options: Any
 ) -> pd.DataFrame:
-    """A row for each VM, as in the command's CSV. With `out`, also writes it there in `format`.
+    """Returns a row for each VM, with the share of its vCPUs to reserve and the reason.
 
-    While a cause holds that `allow` does not name, it warns, and withholds a platform's files.
+    If the rates are unsafe to apply, for a cause that `allow` does not name, it warns and does not write a
+    platform's files.
+
+    Args:
+        data: Recent telemetry, as in `ingest`.
+        model: A Model, or the path of a checkpoint.
+        previous: An earlier result of this function, or its file.
+        out: Where to write the result in `format`. None writes nothing.
+        options: The flags of the `recommend` command.
     """
     given = settings.RecommendSettings.of(_flags(options, data=data, previous=previous))
     result, _ = recommend_job.run(given, model, _path(out), _LISTENER, _table(data), _table(previous))
@@ -102,9 +130,15 @@ def recommend(
 
 
 def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> plan_job.Planned:
-    """The tables `hosts`, `placement`, `moves` and `oversized`, and plan.json's content as `summary`.
+    """Works out how many hosts the VMs need, and which moves get them there.
 
-    `inventory`, `hosts` and `host_types` may be DataFrames. With `out`, writes all that the command does.
+    Args:
+        data: As in `ingest`.
+        out: A folder for the tables, the page and the scripts. None writes nothing.
+        options: The flags of the `plan` command. `inventory`, `hosts` and `host_types` may be DataFrames.
+
+    Returns:
+        The tables `hosts`, `placement`, `moves` and `oversized`, and the content of plan.json as `summary`.
     """
     with tempfile.TemporaryDirectory() as folder:
         for flag in ("inventory", "hosts", "host_types"):
@@ -119,7 +153,7 @@ def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> p
 
 
 def export(model: Model | PathLike, out: PathLike, **options: Any) -> None:
-    """Writes the model as a `jax.export` function, with its signature in `out`.json."""
+    """Writes a Model or checkpoint to `out` as a `jax.export` function, and its signature in `out`.json."""
     export_job.run(settings.ExportSettings.of(options), model, Path(out), _LISTENER)
 
 

@@ -31,9 +31,10 @@ class Covariance(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Rates for every caution at once: rate = clip(base + caution × margin, floor, 1).
+    """A policy's rates as a function of caution: rate = clip(base + caution × margin, floor, 1).
 
-    With a covariance, a host also holds back `caution` × `sigmas` standard deviations of its VMs' summed use.
+    A rate is the share of a VM's vCPUs to reserve. With a covariance, a host also holds back `caution` ×
+    `sigmas` standard deviations of its VMs' summed use.
     """
 
     base: Numeric  # broadcasts to [S, T, V], or to [V] for one decision
@@ -43,9 +44,10 @@ class Forecast(NamedTuple):
     sigmas: float = 0.0
 
     def rate(self, caution: Numeric, floor_from: Numeric = np.inf) -> Array:
-        """A caution above `floor_from` also raises a floor under all rates, which at ten times it is 1.
+        """The rates at this caution.
 
-        No multiple of an idle VM's rate covers its waking, so caution alone never reaches full requests.
+        Multiplying an idle VM's rate never covers a burst. So a caution above `floor_from` also raises a
+        floor under all rates, which reaches 1 at ten times `floor_from`.
         """
         xp = namespace(self.base, self.margin, self.floor, caution, floor_from)
         rate = xp.clip(xp.asarray(self.base) + caution * xp.asarray(self.margin), self.floor, 1)
@@ -54,31 +56,35 @@ class Forecast(NamedTuple):
 
 
 class Beliefs(NamedTuple):
-    """What a policy adds to history for the planner. They broadcast to [S, T, V], or to [V]."""
+    """What a policy tells the planner of each VM, beyond history. Fields broadcast to [S, T, V] or [V]."""
 
-    surprise: Numeric = 1.0  # a factor on the odds of a surprise
-    peers: Numeric = -1  # labels below V: a new VM behaves like the VMs that share its own; -1 for unknown
-    extra: Numeric = 0.0  # a share of its size that a VM uses on top in every scenario, as advised
+    surprise: Numeric = 1.0  # a factor on the odds that the VM uses more than it ever has
+    peers: Numeric = -1  # a group label below V, or -1; a new VM is taken to behave like its group
+    extra: Numeric = 0.0  # a share of its vCPUs that advice adds to its use in every scenario
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What a policy is fitted for."""
+    """The conditions that a policy is fitted for: the hosts, the risk budget and the seeds."""
 
     site: SiteOptions = dataclasses.field(default_factory=SiteOptions)
-    risk: float = 0.001
+    risk: float = 0.001  # the share of host-hours that may be hot
     seeds: tuple[int, ...] = (0,)
     progress: Progress = silent
-    record: Recorder | None = None
-    advice: tuple[Vote, ...] = ()
-    heeds_down_votes: bool = True  # calibration does not, or it would hand their room to other VMs
+    record: Recorder | None = None  # of training curves
+    advice: tuple[Vote, ...] = ()  # votes on VMs or on kinds of workload
+    heeds_down_votes: bool = True  # False in calibration, which would offset them by lowering other rates
     # For a policy that takes feedback: the past and its calibration hours, on which answers are validated.
     held_out: Fleet | None = dataclasses.field(default=None, compare=False)
     memo: Memo | None = dataclasses.field(default=None, compare=False, repr=False)  # learners share features
 
 
 class Policy:
-    """Fit on the past, then give rates from history. Caution 1 is the policy as shipped or as trained."""
+    """Decides each VM's rate: the share of its vCPUs to reserve.
+
+    A subclass defines `rates`, and `fit` too if it learns. Calibration then chooses a caution for the
+    Forecast; caution 1 is the policy as shipped or as trained.
+    """
 
     kind: ClassVar[Literal["rule", "learner", "bound"]] = "rule"
 
@@ -110,7 +116,7 @@ class Policy:
 
     @property
     def _effort(self) -> Effort:
-        """With which `rates` is compiled."""
+        """How hard XLA optimises `rates`."""
         return "full"
 
     def fit(self, past: Fleet, task: Task) -> Any:
@@ -126,13 +132,14 @@ class Policy:
         return state
 
     def rates(self, parameters: Tree, history: History, present: Present) -> Forecast:
-        """The one rate function: pure, for one seed, hour and cluster. Every command calls it."""
+        """The [V] rates for one seed, hour and cluster. It must be pure, since it runs under `jit`."""
         raise NotImplementedError
 
     def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
-        """Rates at the ascending `hours`. That for hour t may read sizes and `live` up to t, usage before t.
+        """The [S, T, V] rates at the [T] ascending `hours`.
 
-        `fleet` is one cluster: it can hold other VMs than the policy was fitted on.
+        The rate for hour t may read sizes and `live` up to t, but usage only before t. `fleet` is one
+        cluster: it can hold other VMs than the policy was fitted on.
         """
         return self._rates_over(self.parameters(state), fleet, hours, task.memo)
 
@@ -140,7 +147,7 @@ class Policy:
         return rates_over(self, parameters, fleet, hours)
 
     def beliefs(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
-        """As `forecast`, for a policy that plans on history."""
+        """What the planner gets in place of `forecast`, if `plans_on_history` is true."""
         return Beliefs()
 
 

@@ -30,7 +30,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 # Less effort shortens a compilation by a third or more. The planner and recurrent networks need it all.
 MODERATE: dict[str, Any] = {"xla_backend_optimization_level": 2}  # as fast, and rounds alike
 LIGHT: dict[str, Any] = {"xla_backend_optimization_level": 1}  # a long loop can be slower
-# This one is quicker still, but rounds otherwise, which training would amplify. It is gone after JAX 0.10.
+# Compiles faster still, but rounds differently, which training would amplify. It is gone after JAX 0.10.
 OLD_EMITTERS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
@@ -133,7 +133,7 @@ def _threads() -> int:
 
 
 def cores() -> int:
-    """That our threads may fill."""
+    """The number of CPU cores that this process may use, up to 8."""
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 

@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class UnsafeError(InputError):
-    """`--strict` withheld an output that would be unsafe to apply."""
+    """An output was withheld, since it would be unsafe to apply. In Python, `strict=True` raises it."""

@@ -10,9 +10,10 @@ _A_MONDAY = np.datetime64("1970-01-05T00", "h")
 
 
 class Fleet(NamedTuple):
-    """The arrays of a trace. Every [V, T] value is 0 where the VM is not live or the value is unknown.
+    """The sizes and usage of V VMs over T hours, as arrays.
 
-    An optional column that the data lacks may be a read-only `np.broadcast_to` view, which takes no memory.
+    Every [V, T] value is 0 where the VM is not live or the value is unknown. An optional column that the data
+    lacks may be a read-only `np.broadcast_to` view, which takes no memory.
     """
 
     cpu: np.ndarray  # [V, T] float32, the hour's peak as a share of the vCPUs, clipped to [0, 1]
@@ -33,7 +34,7 @@ class Fleet(NamedTuple):
         return 1 if self.fine_cpu is None else self.fine_cpu.shape[2]
 
     def before(self, hour: int) -> "Fleet":
-        """Hours 0 to `hour` - 1."""
+        """The fleet cut to hours 0 to `hour` - 1."""
         return Fleet._make(field[:, :hour] if np.ndim(field) >= 2 else field for field in self)
 
     def select(self, vms: np.ndarray) -> "Fleet":
@@ -41,7 +42,7 @@ class Fleet(NamedTuple):
         return Fleet._make(field[vms] if np.ndim(field) else field for field in self)
 
     def hours_seen(self, hours: np.ndarray) -> np.ndarray:
-        """[T, V] the live hours before each of `hours`."""
+        """[T, V] how many hours each VM was live before each of the [T] `hours`."""
         return np.pad(np.cumsum(self.live, axis=1, dtype=np.int32), ((0, 0), (1, 0)))[:, hours].T
 
     def observed_hours(self) -> np.ndarray:

@@ -27,12 +27,12 @@ _SPARE_BLOCKS = threading.Semaphore(cores())  # callers are often threads too, a
 
 
 class History(NamedTuple):
-    """[W, V] each, oldest first, ending the hour before the decision; 0 where a VM had no row."""
+    """What V VMs used in the W hours before a decision: [W, V] each, oldest first, 0 where not live."""
 
     cpu: Array  # the hour's peak, as a share of the vCPUs
-    live: Array
+    live: Array  # whether the VM has data for the hour
     vcpus: Array
-    mem: Array
+    mem: Array  # the hour's peak, as a share of the provisioned memory
     net_kbps: Array
     cluster_cpu: Array  # share of all vCPUs of the VM's cluster that was in use
     service_cpu: Array  # the same for its service, or for its cluster if it has none
@@ -48,12 +48,12 @@ class History(NamedTuple):
 
 
 class Present(NamedTuple):
-    """[V] each: what is known of the hour to decide."""
+    """What is known of V VMs in the hour that is being decided: [V] each."""
 
     vcpus: Array
     memory_gb: Array
     hour_of_week: Array  # Monday 00:00 UTC is 0
-    hours_seen: Array  # in all of the past, also before the window
+    hours_seen: Array  # for which the VM has been live, also before the window
 
 
 def group_sums(values: Array, *labels: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Votes that stand: on which VMs, for which hours, and what they do to a rate."""
+"""Votes that outlast one training: which VMs and hours they apply to, and what they do to a rate."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,13 +10,13 @@ from protorail_jax.core.arrays import Array, Numeric, namespace
 
 
 class Vote(NamedTuple):
-    """On some VMs of a trace, or on whichever VMs are of a kind. Below 0 is down: riskier than it looks."""
+    """A vote on some VMs, or on all VMs of a kind. A negative one means riskier than they look."""
 
     vote: float
     vms: tuple[int, ...] = ()  # indices in the trace
     kind: str = ""  # a prototype's name
     start: float = -math.inf  # hours of the trace
-    stop: float = math.inf  # the first without it
+    stop: float = math.inf  # the first hour to which it no longer applies
 
     def in_force(self, hours: Array, period: float) -> Array:
         """[T] for the `period` from each hour. A down-vote needs to touch it, and an up-vote to cover it."""

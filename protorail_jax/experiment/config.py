@@ -36,12 +36,12 @@ class Data(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What the command line asked for."""
+    """The flags of one run of a study, as a config's functions get them."""
 
     flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # only those that were given
-    quick: bool = False
+    quick: bool = False  # --quick: a small run that only shows that the study works
     read: set[str] = dataclasses.field(default_factory=set)  # the flags that the config has asked about
-    trace: str | None = None  # its name in --traces
+    trace: str | None = None  # the name in --traces of the data in hand
 
     @property
     def seeds(self) -> int:
@@ -56,7 +56,7 @@ class Run:
         return tuple(dict.fromkeys(self.flags.get("policies", default)))
 
     def options(self, record: type[OptionsT], **own: Any) -> OptionsT:
-        """`record` with the config's `own` defaults, and over them the flags that were given."""
+        """Builds an options `record`. Flags that were given override the config's `own` defaults."""
         names = {field.name for field in dataclasses.fields(record)} - {"policies"}
         self.read.update(names)
         given = {"seeds": self.seeds, **self.flags}
@@ -72,9 +72,9 @@ class Cell:
     any cell does, and may raise InputError.
     """
 
-    policy: str
-    job: Callable[[Any], Tables]
-    setting: str | None = None
+    policy: str  # its name in the tables
+    job: Callable[[Any], Tables]  # from the study's data to tables by name, with "results" among them
+    setting: str | None = None  # a label that tells apart the cells of one policy
     trace: str | None = None  # set by --traces
 
     @property
@@ -85,12 +85,12 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """A config file sets `EXPERIMENT` to one of these."""
+    """A study: its data, its cells and its report. A config file sets `EXPERIMENT` to one."""
 
-    load: Callable[[Run], Data]
-    cells: Callable[[Run, Any], Sequence[Cell]]
+    load: Callable[[Run], Data]  # reads the data
+    cells: Callable[[Run, Any], Sequence[Cell]]  # lists the work to do on that data
     metrics: tuple[str, ...]  # columns of "results" to test
-    report: Callable[["Findings"], None] | None = None
+    report: Callable[["Findings"], None] | None = None  # writes the study's own tables and figures
     pairs: tuple[Pair, ...] | None = None  # to test; by default the first policy against each other one
     one_report: bool = False  # `report` takes all traces and swept settings at once, and not each alone
     defaults: Callable[[Run], Mapping[str, Any]] = lambda run: {}  # for flags that are not given

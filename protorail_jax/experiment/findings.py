@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
+    """A study's results, as its `report` gets them, with methods that write tables and figures."""
+
     run: Run
-    data: Any
+    data: Any  # from `Experiment.load`
     tables: Tables  # of the cells that finished, joined, with `policy` (and `setting`) in front
-    significance: pd.DataFrame
-    out: Path
+    significance: pd.DataFrame  # paired tests between the policies
+    out: Path  # the folder to write to
     say: Callable[[str], None] = print
     label: str | None = None  # of the data, where there are several traces
 
@@ -31,7 +33,7 @@ class Findings:
 
     @property
     def basis(self) -> str:
-        """What every caption and figure must state."""
+        """The data and the seeds in words, which every caption and figure states."""
         quick = " A quick run: it shows that the study works, and no more." if self.run.quick else ""
         first = f", from {seed}" if (seed := self.run.flags.get("seed")) else ""
         return f"Data: {self.label or self.data.label}. Seeds: {self.run.seeds}{first}.{quick}"

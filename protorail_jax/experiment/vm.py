@@ -38,7 +38,7 @@ QUICK_VMS, QUICK_DAYS, QUICK_STEPS = 120, 12, 40
 
 
 def load_trace(run: Run) -> Trace:
-    """--data or the synthetic fleet, by default as the paper's hourly peaks; few VMs in a quick run."""
+    """Loads --data or the synthetic fleet, as hourly peaks by default. A quick run keeps only a few VMs."""
     small = {"synthetic_vms": QUICK_VMS, "synthetic_days": QUICK_DAYS} if run.quick else {}
     trace = load(run.options(DataOptions, step_minutes=60, **small))[0].by_replica()
     if not run.quick or trace.synthetic or len(trace.vm_ids) <= QUICK_VMS:
@@ -54,7 +54,7 @@ def load_trace(run: Run) -> Trace:
 
 
 def model_options(run: Run, **own: Any) -> ModelOptions:
-    """As `run.options`, with few training steps in a quick run."""
+    """Builds ModelOptions from the flags and the config's `own` defaults. A quick run trains few steps."""
     return run.options(ModelOptions, **own | ({"steps": QUICK_STEPS} if run.quick else {}))
 
 
@@ -119,7 +119,14 @@ def backtest_cell(
     options: BacktestOptions | None = None,
     job: type[BacktestJob] = BacktestJob,
 ) -> Cell:
-    """What is left out comes from the flags; `policy` is the registered one of that name."""
+    """Builds a cell that back-tests one policy. Options that are left out come from the flags.
+
+    Args:
+        name: The policy's name in the tables.
+        policy: By default the registered policy of that name.
+        setting: A label that tells apart the cells of one policy.
+        job: A subclass of BacktestJob, to measure more.
+    """
     policy = policy or named_policy(run, name)
     kept = run.options(ModelKeeping).keep_checkpoints and not policy.why_not_deployable
     return Cell(

@@ -33,15 +33,15 @@ _RIDGE = 1e-2  # keeps the head's correction small where prototypes nearly coinc
 
 
 class Votes(NamedTuple):
-    """Cumulative feedback F, in the shapes of Gates. `pair` is symmetric."""
+    """The summed votes F of Def. 2. A negative vote means bad."""
 
-    prototype: Array
-    pair: Array
-    action: Array
+    prototype: Array  # [K]
+    pair: Array  # [K, K] symmetric
+    action: Array  # [E]
 
 
 class Advised(NamedTuple):
-    """One seed, on the host."""
+    """One seed's model with the answers so far applied, as NumPy arrays."""
 
     state: TrainState
     votes: Votes
@@ -50,12 +50,12 @@ class Advised(NamedTuple):
 
 
 def no_votes(slots: int, entities: int) -> Votes:
-    """For K slots and E entities."""
+    """Returns votes of all zeros, for K prototype `slots` and E `entities`."""
     return Votes(np.zeros(slots), np.zeros((slots, slots)), np.zeros(entities))
 
 
 def gates_of(votes: Votes) -> Gates:
-    """Φ = exp(−tanh F): 1 without votes, up to e when voted down, down to 1/e when voted up."""
+    """Turns votes into gates, Φ = exp(−tanh F): 1 without votes, up to e if bad, down to 1/e if good."""
     chex.assert_rank(list(votes), [1, 2, 1])
     chex.assert_shape(votes.pair, 2 * votes.prototype.shape)
     xp = namespace(*votes)
@@ -184,7 +184,7 @@ def _change_kinds(advised: Advised, command: Merge | Split, embeddings: Array, e
 def carry_out(
     advised: Advised, command: Command, query: Query, survey: Survey, examples: Examples | None = None
 ) -> Advised:
-    """Kinds settle on the training `examples` after a merge or split."""
+    """Applies one command. After a merge or split, kinds are re-centred on the training `examples`."""
 
     def voted(field: str, index: Any, value: int) -> Advised:
         tally = getattr(advised.votes, field)

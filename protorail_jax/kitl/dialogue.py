@@ -75,63 +75,63 @@ class Trial(Protocol):
 
 
 class Query(NamedTuple):
-    """A question about one seed's model."""
+    """What a knowledge source is asked about one seed's model: doubtful prototypes, pairs and actions."""
 
     seed: int
     number: int  # from 1, for each seed
-    step: int
-    prototypes: tuple[int, ...]  # unstable ones
+    step: int  # of training
+    prototypes: tuple[int, ...]  # the slots of unstable ones
     pairs: tuple[tuple[int, int], ...]  # redundant ones, the lower slot first
     actions: tuple[ActionCard, ...]
     cards: Mapping[int, PrototypeCard]  # of every live slot
-    slots: int
-    short: float  # over all examples
+    slots: int  # K, live or not
+    short: float  # share of all examples whose action lies on the risky side of the expert's
     kinds: bool = False  # prototypes are fixed kinds, and votes act on rates at once
     advised: frozenset[str] = frozenset()  # names of kinds that standing advice needs, so they must stay
-    votes_scale_use: bool = False  # in the loss; else they weigh the entity's examples
+    votes_scale_use: bool = False  # a vote scales the entity's use in the loss, and not its weight
     entities: Mapping[str, int] = {}  # by id, in the fleet's order; -1 for a VM that is not trained on
     profiles: np.ndarray = np.zeros((0, 0))  # [E, P] of every entity
     trial: Trial | None = None  # None without held-out data
 
 
 class PrototypeVote(NamedTuple):
-    """Scales a prototype's summands of Eq. 2 and 4."""
+    """A vote on a prototype. It scales its part of Eq. 2 and 4, and with kinds its VMs' rates."""
 
     slot: int
     value: int  # +1 good, 0 no opinion, -1 bad
 
 
 class PairVote(NamedTuple):
-    """Scales a pair's summand of Eq. 3."""
+    """A vote on two prototypes, by slot. It scales how hard Eq. 3 pushes them apart."""
 
     first: int
     second: int
-    value: int
+    value: int  # as in PrototypeVote
 
 
 class ActionVote(NamedTuple):
-    """Scales one entity's imitation loss."""
+    """A vote on an entity that the query shows. It scales its imitation loss, and with kinds its rate."""
 
     position: int  # in the query's actions
-    value: int
+    value: int  # as in PrototypeVote
 
 
 class VmVote(NamedTuple):
-    """As an ActionVote, on any VM."""
+    """An ActionVote on any VM, whether or not the query shows it."""
 
-    vm: str
-    value: int
+    vm: str  # its id
+    value: int  # as in PrototypeVote
 
 
 class Merge(NamedTuple):
-    """The lower of the two slots lives on."""
+    """Joins the prototypes in two slots into one, which keeps the lower slot."""
 
     first: int
     second: int
 
 
 class Split(NamedTuple):
-    """The new prototype takes the lowest free slot."""
+    """Splits a prototype in two. The new one takes the lowest free slot."""
 
     slot: int
 
@@ -142,7 +142,7 @@ class Name(NamedTuple):
 
 
 class Undo(NamedTuple):
-    """A whole reply: training goes back to before the seed's last answer, whose query is put again."""
+    """Takes back the seed's last answer: training rewinds and asks again. It stands for a whole reply."""
 
 
 Command = PrototypeVote | PairVote | ActionVote | VmVote | Merge | Split | Name | Undo
@@ -153,7 +153,7 @@ class Reply(NamedTuple):
 
     commands: tuple[Command, ...]  # carried out in order
     by: str  # who gave it
-    problem: str = ""  # why it could not be used
+    problem: str = ""  # why the source's answer could not be used, if so
 
     @property
     def undoes(self) -> bool:

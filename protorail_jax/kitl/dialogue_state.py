@@ -29,7 +29,7 @@ class DialogueState:
     seed: int
     votes: advice.Votes
     names: Mapping[int, str]
-    next_query: int  # step
+    next_query: int  # the training step at which it is due
     last_step: int
     closed: bool = False
     slots_asked: Mapping[tuple[int, ...], int] = dataclasses.field(default_factory=dict)  # at which step
@@ -60,7 +60,7 @@ class DialogueState:
         )
 
     def after(self, exchange: Exchange, advised: advice.Advised, before: UndoPoint) -> "DialogueState":
-        """With the reply taken in, which gave `advised`."""
+        """The dialogue after one more exchange, whose reply gave the model `advised`."""
         query = exchange.query
         changes = [command for command in exchange.reply.commands if isinstance(command, Merge | Split)]
         changed = {slot for command in changes for slot in command}

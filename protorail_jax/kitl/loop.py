@@ -47,9 +47,9 @@ class Context(NamedTuple):
     standing: Numeric = 0.0  # [E] the votes of standing advice, which act on the actions
     advised: frozenset[str] = frozenset()  # as in Query
     names: Sequence[Mapping[int, str]] = ()  # that each seed's prototypes start with
-    # A seed's next query in a log that is being replayed. It is put in place of today's.
+    # Gives a seed's next query from a log that is being replayed, in place of a newly chosen one.
     logged: Callable[[int], Items | None] = lambda seed: None
-    # For a person, who gets a first query even if nothing is in doubt, and a last chance to undo: True does.
+    # Set for a person, who always gets a first query. Called at the end; True takes the last answer back.
     undoes_last: Callable[[Exchange], bool] | None = None
 
 
@@ -93,7 +93,7 @@ class _Training:
         self.states = train_until(trainer, self.states, self.gates, until, examples, progress, self.record)
 
     def advance(self) -> None:
-        """Seeds advance together, so that one which has to settle does not hold up the rest."""
+        """Trains all seeds together up to the next query that is due, and asks it."""
         steps = np.asarray(self.states.step).tolist()
         own = list(zip(self.dialogues, steps, strict=True))
         stride = min(dialogue.next_query - step for dialogue, step in own if dialogue.is_open(self.options))
@@ -176,10 +176,22 @@ def train_with_feedback(
     record: Recorder | None = None,
     context: Context = ALONE,
 ) -> Coached:
-    """Trains the fresh `states` and `gates` of `init_seeds`, and asks `source` about each seed on the way.
+    """Trains every seed, and on the way asks `source` for feedback and applies it. Call it outside `jit`.
 
-    `seeds` label the queries. `phase` [T] is each step's place in the domain's cycle, such as the hour of
-    the day: prototypes are shown and compared by their profile over it, or else over all of time.
+    Args:
+        states: Fresh states from `init_seeds`, with a leading seed axis.
+        gates: Their gates, from `init_seeds` too.
+        source: Maps a Query to a Reply, or to None to end that seed's questions.
+        options: When to ask, how often, and about what.
+        seeds: [S] the numbers that label each seed's queries; by default 0 to S - 1.
+        phase: [T] each step's place in a cycle, such as the hour of the day. Prototypes are compared by their
+            profile over it, or else over all of time.
+        progress: Called with the share of training that is done.
+        record: Records training curves.
+        context: Held-out data and standing advice, which the commands supply.
+
+    Returns:
+        The trained `states` and `gates`, each seed's `votes` and prototype `names`, and the `exchanges`.
     """
     if trainer.head != QUADRATIC:
         raise InputError("Feedback merges and splits the quadratic head's weights; leave out --head.")

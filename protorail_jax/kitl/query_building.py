@@ -48,7 +48,7 @@ def _imitation_loss(trainer: Trainer, state: TrainState, examples: Examples) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """What all the queries of one training share."""
+    """The training that is being asked about: it builds the queries, and scores models on held-out data."""
 
     trainer: Trainer
     examples: Examples
@@ -63,7 +63,7 @@ class Subject:
         return self.trainer.encoder.kind_size > 0
 
     def survey(self, advised: Advised, examples: Examples, sample: Sample) -> Survey:
-        """With the votes that act on the actions themselves."""
+        """Measures the model on `sample`, with the votes that change actions directly applied."""
         state, votes = advised.state, advised.votes
         measured = survey.survey_of(self.trainer, state.params, state.alive, examples, sample)
         tally = self.standing[measured.entity]
@@ -106,7 +106,7 @@ class Subject:
 
 
 def _remembered(method: MethodT) -> MethodT:
-    """By repr, since commands of two types compare equal if their fields do."""
+    """Caches a method by its arguments' repr, since commands of two types are equal if their fields are."""
 
     @functools.wraps(method)
     def remembering(self: "HeldOutTrial", *arguments: Any) -> Any:
@@ -119,7 +119,7 @@ def _remembered(method: MethodT) -> MethodT:
 
 @dataclasses.dataclass
 class HeldOutTrial:
-    """The Trial of one query. What the loop goes on with is what was tried here."""
+    """Tries answers to one query on copies of the model. Training goes on from the chosen answer's copy."""
 
     subject: Subject
     asked: Query

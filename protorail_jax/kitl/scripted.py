@@ -39,7 +39,7 @@ def _is_sound(change: Merge | Split, earlier: list[Command], query: Query) -> bo
     before, after = query.trial.estimate(()), query.trial.estimate((*earlier, change))
     if after.harms(before):
         return False
-    # Kinds are at their best already, so a split must help, and a merge must cost next to nothing.
+    # k-means has already fitted the kinds, so a split must help, and a merge must cost very little.
     gain, rise = after.explained - before.explained, after.loss - before.loss
     is_free = gain > -SLIGHT and rise < SLIGHT * abs(before.loss)
     return not query.kinds or (gain > HARMFUL_EXPLAINED if isinstance(change, Split) else is_free)
@@ -67,7 +67,7 @@ def scripted(query: Query, alike: float = ALIKE) -> Reply:
         elif slot not in changed:
             votes.append(PrototypeVote(slot, _verdict(card, query)))
     votes += [ActionVote(position, _verdict(card, query)) for position, card in enumerate(query.actions)]
-    if query.kinds:  # a vote overrules the model, which knows all that these rules know
+    if query.kinds:  # a vote overrides the rate, so these rules vote only on a gross shortfall
         gross = [card.expert - card.action > GROSS for card in query.actions]
         votes = [ActionVote(position, -1) for position, is_gross in enumerate(gross) if is_gross]
     return Reply((*votes, *changes), "scripted")

@@ -57,7 +57,7 @@ def _source_of(options: ExpertOptions) -> Source | None:
 
 
 def _coached(policies: Mapping[str, Policy], options: ExpertOptions) -> dict[str, PrototypePolicy]:
-    """Those that have a coach; failing that, the first prototype policy if the flags ask for feedback."""
+    """The policies that take feedback: those with a coach, or else the first prototype policy if asked."""
     able = {name: policy for name, policy in policies.items() if has_prototypes(policy)}
     own = {name: policy for name, policy in able.items() if policy.coach}
     if own or not (options.expert or options.feedback):

@@ -17,7 +17,7 @@ FILE_NAME = "advice.csv"
 
 
 def from_log(lines: Iterable[Line], trace: Trace) -> tuple[tuple[standing.Row, ...], list[str]]:
-    """Of a released log: a vote of 1 or -1 on each VM that is still there, and a list of the rest."""
+    """Turns a log into a vote of 1 or -1 on each VM that still exists, and lists the answers left over."""
     tally, known, lost = collections.Counter[str](), {vm: row for row, vm in enumerate(trace.vm_ids)}, []
     for line in lines:
         actions, left = line.entry["query"]["actions"], []
@@ -41,7 +41,7 @@ def from_log(lines: Iterable[Line], trace: Trace) -> tuple[tuple[standing.Row, .
 
 
 def save(rows: Sequence[standing.Row], folder: Path) -> Path:
-    """As advice.csv, or else advice.1.csv and so on: a file that differs may be the user's own."""
+    """Writes advice.csv, or advice.1.csv and so on if a different file has that name. Returns the path."""
     numbered = (f"advice.{number}.csv" for number in itertools.count(1))
     with files.draft_in(folder) as draft:
         standing.write(draft / FILE_NAME, rows)

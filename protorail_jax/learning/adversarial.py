@@ -27,10 +27,13 @@ class Discriminator(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Adversarial(Objective):
-    """Both sides' logits get the same noise: without it a deterministic policy is always told apart."""
+    """Eq. 7: the policy learns to fool a discriminator that tells its actions from the expert's.
 
-    noise: float = 0.7
-    learning_rate: float = 0.01
+    Both sides' logits get the same noise, or the discriminator would always recognise a deterministic policy.
+    """
+
+    noise: float = 0.7  # its standard deviation, in logits
+    learning_rate: float = 0.01  # of the discriminator
 
     # It learns a VM's usual load, which lies below its mean, so it needs more caution than cloning.
     caution_range = (0.8, 64.0)

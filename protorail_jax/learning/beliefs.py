@@ -41,7 +41,7 @@ def _inputs(explained: Explained) -> np.ndarray:
 
 
 def _surprise_factors(fit_inputs: np.ndarray, outcome: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-    """[...] odds against the fleet's, from [N, F] `fit_inputs` with their outcomes and [..., F] `inputs`."""
+    """[...] each VM's odds of a surprise over the fleet's, by a regression fitted on [N, F] `fit_inputs`."""
     if outcome.all() or not outcome.any():
         return np.ones(inputs.shape[:-1])
     mean, spread = fit_inputs.mean(axis=0), fit_inputs.std(axis=0) + 1e-6

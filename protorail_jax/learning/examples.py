@@ -30,34 +30,41 @@ class UsageSequences(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """A domain. `sequences` is any pytree with a `gather` like that of UsageSequences."""
+    """Training data for E entities over T steps of time. `make_examples` or `examples_of` builds it."""
 
-    summary: Array  # [T, E, F]
+    summary: Array  # [T, E, F] features
     target: Array  # [T, E] the expert's action, in [0, 1]
     size: Array  # [T, E] how much the action weighs (vCPUs); 0 where there is no example
     ranked: Array  # [T, E] each step's entities, those with an example first
     ranked_count: Array  # [T] how many have one
     pool: Array  # [N] flat indices, time × E + entity, of all examples
-    sequences: UsageSequences | None = None
+    sequences: UsageSequences | None = None  # or any pytree with such a `gather`
     slots: Array | None = None  # [T, E, N] the use in each slot of the hour whose peak is the target
     signature: Array | None = None  # [T, E, 5] as in an Observation
 
 
 class Batch(NamedTuple):
-    """B examples, as an objective gets them."""
+    """B examples drawn for one training step."""
 
     observation: Observation
-    target: Array  # [B]
-    size: Array  # [B]
-    time: Array  # [B]
-    entity: Array  # [B]
+    target: Array  # [B] as in Examples
+    size: Array  # [B] as in Examples
+    time: Array  # [B] indices into the Examples' T
+    entity: Array  # [B] indices into their E
     slots: Array | None = None  # [B, N], for an objective that asks for them
 
 
 def make_examples(
     summary: Array, target: Array, size: Array, sequences: UsageSequences | None = None
 ) -> Examples:
-    """On the host, from [T, E, F] features, [T, E] expert actions and sizes (0 for no example)."""
+    """Builds training examples for any domain. Call it outside `jit`.
+
+    Args:
+        summary: [T, E, F] features of each entity at each step of time.
+        target: [T, E] the expert's action, in [0, 1].
+        size: [T, E] each example's weight; 0 where there is no example.
+        sequences: Raw usage, for an encoder that reads a sequence.
+    """
     chex.assert_shape([target, size], summary.shape[:2])
     present = np.asarray(size) > 0
     ranked = np.argsort(~present, axis=1, kind="stable").astype(np.int32)

@@ -29,7 +29,7 @@ class Prototype(NamedTuple):
 
 
 def _hours_shown(past: Fleet, hours: np.ndarray) -> np.ndarray:
-    """[T, V] of the week before each."""
+    """[T, V] how many hours each VM was live in the week before each of `hours`."""
     return past.hours_seen(hours) - past.hours_seen(np.maximum(hours - WINDOW_HOURS, 0))
 
 

@@ -14,16 +14,17 @@ from protorail_jax.learning.objectives import Objective
 from protorail_jax.policy import Task
 
 PRICE_AT_ONE_PERCENT = 12.0
-# A VM that stays on its host lives through all its hours there, and should cover about four in five.
+# A VM that stays on one host should reserve enough for about four of every five hours, whichever they are.
 STICKY_COVER = 5.0
-PRICE_RANGE = (STICKY_COVER, 200.0)  # any lower, and that cover would take over 100% of surprises
+PRICE_RANGE = (STICKY_COVER, 200.0)  # at a lower price, STICKY_COVER would need a `surprise` above 1
 
 
 @dataclasses.dataclass(frozen=True)
 class HostLoss(Objective):
-    """Σ reserved + price × softplus(Σ used − Σ reserved), over random groups of VMs at one hour.
+    """Penalises what is reserved, and any use beyond it, on random groups of VMs that stand in for hosts.
 
-    At the optimum about one group in `price` overflows. Calibration does the rest of the way to the budget.
+    A group's loss is Σ reserved + price × softplus(Σ used − Σ reserved). At the optimum about one group in
+    `price` overflows. Calibration then adjusts the rates to the risk budget.
     """
 
     price: float = PRICE_AT_ONE_PERCENT
@@ -33,11 +34,11 @@ class HostLoss(Objective):
     # A few weeks hold few bursts, which a network would learn by heart. The noise is the same
     # for a whole group, since independent noise would cancel in its sum.
     feature_noise: float = 0.15
-    stay_steps: int = 1  # a rate holds for so many, and a group's usage is drawn from one of them
+    stay_steps: int = 1  # steps for which a rate holds; a group's usage is drawn from one of them
     # This share of the groups get their usage from any hour at all. Without it the model is too sure that
     # an idle VM stays idle, and no multiple of a rate near 0 covers the burst.
     surprise: float = 0.05
-    # Where votes act on the rates themselves, a gate only weighs its VM, or they would count twice.
+    # A gate scales its VM's weight, not its usage. Set where votes already change the rates directly.
     gate_weighs: bool = False
 
     caution_range = (0.6, 4.0)
@@ -45,7 +46,7 @@ class HostLoss(Objective):
 
     @classmethod
     def for_task(cls, task: Task) -> "HostLoss":
-        """A smaller budget makes overflow dearer, and a sticky placement meets more surprises."""
+        """The loss for a task: a smaller risk raises `price`, and VMs that stay put raise `surprise`."""
         price = float(np.clip(PRICE_AT_ONE_PERCENT * (0.01 / task.risk) ** 0.5, *PRICE_RANGE))
         least_surprise = STICKY_COVER / price if task.site.placement != "repack" else 0.0
         return cls(price, stay_steps=task.site.period_hours, surprise=max(cls.surprise, least_surprise))

@@ -17,7 +17,7 @@ _POINTS, _STARTS, _ROUNDS = 4000, 12, 30
 
 
 class Kinds(NamedTuple):
-    """An earlier model's, for a later one to keep."""
+    """An earlier model's kinds of workload, which a later model keeps."""
 
     centres: Mapping[int, tuple[float, ...]]  # by slot
     names: Mapping[int, str]
@@ -29,7 +29,7 @@ def nearest_centre(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 
 def _sample(examples: Examples) -> np.ndarray:
-    """[N, 5] from all the weeks, so that a day more or less changes little."""
+    """[N, 5] signatures sampled from all the weeks, so that a day more or less changes little."""
     drawn = np.random.default_rng(0).choice(np.asarray(examples.pool), _POINTS)
     return np.asarray(examples.signature).reshape(-1, signature.SIZE)[drawn]
 
@@ -117,7 +117,7 @@ def members_of(examples: Examples, centres: Mapping[int, tuple[float, ...]]) -> 
 
 
 def name_of(seen: signature.Behaviour, in_step: float) -> str:
-    """`in_step` is the correlation between the members' use."""
+    """A name for a kind that behaves so. `in_step` is the correlation between its members' use."""
     if seen.p95 < 0.05:
         return "idle"
     if seen.median > 0.7:
@@ -140,7 +140,7 @@ def _in_step(examples: Examples, members: np.ndarray) -> float:
 
 
 def default_names(examples: Examples, centres: Mapping[int, tuple[float, ...]]) -> dict[int, str]:
-    """From measured behaviour. Of two kinds that earn one name, the busier is numbered."""
+    """Names for the kinds, from their behaviour. If two get the same name, the busier gets a number too."""
     names, taken, members = {}, collections.Counter[str](), members_of(examples, centres)
     for slot in sorted(centres, key=centres.__getitem__):
         name = name_of(signature.behaviour_of(np.array(centres[slot])), _in_step(examples, members[slot]))

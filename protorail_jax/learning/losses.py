@@ -11,15 +11,15 @@ from protorail_jax.model.prototypes import check_alive, nearest, squared_distanc
 
 
 class Gates(NamedTuple):
-    """Advice potentials Φ. All ones gives Eq. 8."""
+    """The factors Φ by which feedback scales parts of the loss (Eq. 11). All ones means no feedback."""
 
-    prototype: Array  # [K]
-    pair: Array  # [K, K], read above the diagonal
-    action: Array  # [E]
+    prototype: Array  # [K] on Eq. 2 and 4
+    pair: Array  # [K, K] on Eq. 3; read above the diagonal
+    action: Array  # [E] on each entity's imitation loss
 
 
 class Terms(NamedTuple):
-    """The four terms of Eq. 8, or their weights w1 to w4."""
+    """The four terms of the loss (Eq. 8), or their weights w1 to w4."""
 
     representative: Numeric
     diversity: Numeric
@@ -28,7 +28,7 @@ class Terms(NamedTuple):
 
 
 def neutral_gates(slots: int, entities: int) -> Gates:
-    """No advice, for K slots and E entities."""
+    """Returns gates of all ones, which change nothing, for K prototype `slots` and E `entities`."""
     return Gates(jnp.ones(slots), jnp.ones((slots, slots)), jnp.ones(entities))
 
 
@@ -37,7 +37,15 @@ def _mean_over(values: Array, counted: Array) -> Array:
 
 
 def representative(distances: Array, alive: Array, gate: Array) -> Array:
-    """Eq. 2, from [B, K] squared distances, over the prototypes that have members in the batch."""
+    """Eq. 2: the mean squared distance from a prototype to the examples that are nearest to it.
+
+    It is averaged over the prototypes that have such examples in the batch.
+
+    Args:
+        distances: [B, K] squared distances from examples to prototypes.
+        alive: [K] bool, which slots hold a prototype.
+        gate: [K] `Gates.prototype`.
+    """
     chex.assert_shape(distances, (None, len(alive)))
     chex.assert_equal_shape([alive, gate])
     member = jax.nn.one_hot(nearest(distances, alive), len(alive))
@@ -46,7 +54,13 @@ def representative(distances: Array, alive: Array, gate: Array) -> Array:
 
 
 def diversity(prototypes: Array, alive: Array, gate: Array) -> Array:
-    """Eq. 3, from [K, M] prototypes and a [K, K] gate."""
+    """Eq. 3: minus the mean squared distance between two live prototypes, which pushes them apart.
+
+    Args:
+        prototypes: [K, M].
+        alive: [K] bool, which slots hold a prototype.
+        gate: [K, K] `Gates.pair`.
+    """
     check_alive(alive, len(prototypes))
     chex.assert_shape(gate, (len(alive), len(alive)))
     return -_mean_over(
@@ -55,7 +69,10 @@ def diversity(prototypes: Array, alive: Array, gate: Array) -> Array:
 
 
 def interpretable(distances: Array, alive: Array, gate: Array) -> Array:
-    """Eq. 4, with the nearest trajectory sought in the batch."""
+    """Eq. 4: the mean squared distance from a live prototype to its nearest example in the batch.
+
+    The arguments are those of `representative`.
+    """
     chex.assert_shape(distances, (None, len(alive)))
     chex.assert_equal_shape([alive, gate])
     return _mean_over(gate * distances.min(axis=0), alive)

@@ -14,32 +14,35 @@ from protorail_jax.learning.examples import Batch, Examples, draw, take
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss on each example, averaged. Subclasses may draw batches otherwise, or carry a state."""
+    """The base of all imitation losses: the mean of `per_example` over a batch.
 
-    # Reserving more is safer; overbooking more is not.
+    A subclass may also draw its own batches, or carry a state from step to step.
+    """
+
+    # True where the action is a reservation; False where more is riskier, as in overbooking.
     higher_is_safer: bool = dataclasses.field(default=True, kw_only=True)
-    by_size: bool = dataclasses.field(default=False, kw_only=True)
+    by_size: bool = dataclasses.field(default=False, kw_only=True)  # weigh each example by its size
 
     caution_range: ClassVar[tuple[float, float]] = (0.8, 12.0)  # a loss with no margin needs much caution
     by_the_hour: ClassVar[bool] = False  # its targets are single hours, not a period's peak
 
     def init(self, key: Array, batch: Batch) -> Any:
-        """The objective's own state, such as a discriminator."""
+        """Returns the objective's first state, such as a discriminator."""
         return ()
 
     def update(self, state: Any, logits: Array, batch: Batch, key: Array) -> Any:
-        """Its state after a step of the policy."""
+        """Returns its state after a training step of the policy."""
         return state
 
     def batch(self, examples: Examples, key: Array, count: int) -> Batch:
         return take(examples, *draw(examples, key, count))
 
     def per_example(self, state: Any, logits: Array, batch: Batch) -> Array:
-        """[B] from [B] logits: what a subclass defines."""
+        """Returns [B] losses from the policy's [B] logits. A subclass defines it."""
         raise NotImplementedError
 
     def loss(self, state: Any, logits: Array, batch: Batch, gate: Array) -> Array:
-        """[] from [B] logits. `gate` [B] is Φ(a) of Eq. 11."""
+        """Returns the scalar loss from [B] logits. `gate` [B] scales each example, as Φ(a) in Eq. 11."""
         chex.assert_equal_shape([logits, batch.target, gate])
         weight = batch.size / batch.size.mean() if self.by_size else 1
         return jnp.mean(gate * weight * self.per_example(state, logits, batch))
@@ -60,7 +63,7 @@ class CrossEntropy(Objective):
 
 @dataclasses.dataclass(frozen=True)
 class Expectile(Objective):
-    """Squared error that weighs the risky side e² times as much, which alone gives a margin."""
+    """Squared error that gives a margin: the risky side weighs `level` / (1 - `level`) times as much."""
 
     level: float = 0.88
 

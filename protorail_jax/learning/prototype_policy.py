@@ -60,8 +60,8 @@ class Recipe:
     w3: float
     w4: float = 1.0
     weight_decay: float = 0.0
-    refit_share: float = 0.0  # of the steps, trained again once calibration has freed its hours
-    reads_hour_marks: bool = True
+    refit_share: float = 0.0  # of the steps, repeated after calibration with its hours included
+    reads_hour_marks: bool = True  # whether the encoder sees `features.HOUR_MARKS`
     kinds: bool = False  # prototypes are kinds of workload, and votes act on the rates themselves
 
 
@@ -84,11 +84,13 @@ OURS = Recipe(
 
 @dataclasses.dataclass(frozen=True)
 class PrototypePolicy(Policy):
-    recipe: Recipe = OURS
-    options: ModelOptions = dataclasses.field(default_factory=ModelOptions)
+    """ProtoRAIL as a Policy: `fit` trains the prototype model on a fleet, and `rates` runs it."""
+
+    recipe: Recipe = OURS  # or PAPER
+    options: ModelOptions = dataclasses.field(default_factory=ModelOptions)  # those set override the recipe
     objective: objectives.Objective | None = None  # in place of the named loss
-    coach: Coach | None = None
-    kept_kinds: kinds.Kinds | None = dataclasses.field(default=None, hash=False)
+    coach: Coach | None = None  # trains with feedback, in place of the plain loop
+    kept_kinds: kinds.Kinds | None = dataclasses.field(default=None, hash=False)  # of an earlier model
 
     kind = "learner"
 
@@ -137,7 +139,7 @@ class PrototypePolicy(Policy):
 
     @property
     def as_stored(self) -> "PrototypePolicy":
-        """With no value left to a default, which a later release might change."""
+        """The policy as a checkpoint holds it: defaults filled in, since a later release may change them."""
         options = dataclasses.replace(self.options, encoder=self.encoder, head=self.head)
         return dataclasses.replace(self, recipe=self.resolved, options=options, coach=None, kept_kinds=None)
 
@@ -151,7 +153,7 @@ class PrototypePolicy(Policy):
 
     @property
     def plans_on_history(self) -> bool:
-        """The paper's recipe stays a policy of rates."""
+        """True under the host loss. With the paper's recipe, the planner gets only rates."""
         return self.objective_for(Task()).by_the_hour and self.head.has_prototypes
 
     @property
@@ -186,7 +188,7 @@ class PrototypePolicy(Policy):
         )
 
     def _with_kinds(self, trained: Trained, examples: Examples) -> Trained:
-        """The same for every seed."""
+        """Puts the prototypes on the fleet's kinds of workload, which are the same for every seed."""
         if not self.tells_kinds:
             return trained
         if self.kept_kinds:
@@ -203,7 +205,7 @@ class PrototypePolicy(Policy):
         states, gates = init_seeds(trainer, task.seeds, examples)
         fresh = Trained(trainer, states, gates, vm_examples.training_vms(past), tuple({} for _ in task.seeds))
         fresh = self._with_kinds(fresh, examples)
-        # The gates of advice wait for a refit, or their noise in calibration would move every rate.
+        # Advice enters after calibration. Earlier, it would change the caution, and so every VM's rate.
         gated = dataclasses.replace(task, advice=()) if self.resolved.refit_share else task
         if self.coach:
             fresh = fresh._replace(gates=_advised_gates(fresh, examples, past, gated))
@@ -279,7 +281,7 @@ def _advised_gates(trained: Trained, examples: Examples, past: Fleet, task: Task
 
 
 def _trained_on(start: Trained, examples: Examples, past: Fleet, task: Task) -> Trained:
-    """To the end of the schedule. The task's advice is not kept in the gates, since a refit adds it anew."""
+    """Trains to the last step. The task's advice is not kept in the gates, since a refit adds it anew."""
     trainer, gates = start.trainer, _advised_gates(start, examples, past, task)
     states = train_until(trainer, start.states, gates, trainer.steps, examples, task.progress, task.record)
     return _converged(start._replace(states=states))

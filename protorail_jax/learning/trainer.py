@@ -42,13 +42,13 @@ _ONLY_THE_ENCODER: Any = Params._make([True, False, False, False])
 
 
 class TrainState(NamedTuple):
-    """What `Trainer.step` carries."""
+    """One seed's training state, which `Trainer.step` takes and returns."""
 
     params: Params
-    alive: Array  # [K] bool
-    optimiser: Any  # its moments are Params too
-    objective: Any
-    step: Array  # []
+    alive: Array  # [K] bool, which slots hold a prototype
+    optimiser: Any  # Adam's state, whose moments are Params too
+    objective: Any  # the objective's own state
+    step: Array  # [] updates made so far
     key: jax.Array  # raw key data; each step folds in its number, so chunking changes nothing
 
 
@@ -76,17 +76,20 @@ def _spread_out(embeddings: Array, key: Array, count: int) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """A pure `init` and `step`. Hashable, so that equal trainers share their compiled code."""
+    """Trains the prototype model for one seed, through a pure `init` and `step`.
+
+    It is hashable, so equal trainers share their compiled code. `weights` are w1 to w4 of Eq. 8.
+    """
 
     encoder: Encoder
     objective: Objective
     weights: Terms = Terms(0.1, 0.01, 0.1, 1.0)  # noqa: RUF009 (a tuple is immutable)
-    prototypes: int = 6
-    spare_slots: int = 2  # for splits
-    steps: int = 300
+    prototypes: int = 6  # live at the start
+    spare_slots: int = 2  # empty at the start, for prototypes that feedback splits off
+    steps: int = 300  # over which the learning rate decays to a tenth
     batch_size: int = 128
     learning_rate: float = 0.01
-    weight_decay: float = 0.0
+    weight_decay: float = 0.0  # on the encoder only
     head: Head = QUADRATIC
 
     @property
@@ -94,12 +97,15 @@ class Trainer:
         return (self.prototypes + self.spare_slots) * self.head.has_prototypes
 
     def _of_kinds(self, own: Array, shared: Array) -> Array:
-        """[K, M]. Kinds differ in their signature alone, so the hour's state cannot change the nearest."""
+        """[K, M] `own` in the signature's dimensions and `shared` in the rest, if the encoder has kinds.
+
+        Prototypes then differ only in their signature, so the current load cannot change which is nearest.
+        """
         size = self.encoder.kind_size
         return jnp.where(jnp.arange(own.shape[1]) < size, own, shared) if size else own
 
     def init(self, seed: Numeric, examples: Examples) -> TrainState:
-        """From a number or a key. Prototypes start on real examples, and the rates near the mean action."""
+        """Returns a fresh state from an integer or a key. Prototypes start at examples' embeddings."""
         is_key = jnp.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key)
         batch_key, encoder_key, prototype_key, weight_key, objective_key, key = jax.random.split(
             seed if is_key else jax.random.key(seed), 6
@@ -123,7 +129,7 @@ class Trainer:
         )
 
     def step(self, state: TrainState, gates: Gates, examples: Examples) -> tuple[TrainState, Terms]:
-        """One update on Eq. 11. Returns the new state, and the unweighted terms before it."""
+        """Draws a batch and makes one update on Eq. 11. Returns the new state and the unweighted terms."""
         return self._descend(state, *self._draw(state.key, state.step, gates, examples))
 
     def _draw(self, key: jax.Array, step: Array, gates: Gates, examples: Examples) -> Drawn:
@@ -158,9 +164,14 @@ class Trainer:
 def gated_loss(
     params: Params, trainer: Trainer, state: TrainState, batch: Batch, gates: Gates
 ) -> tuple[Array, tuple[Terms, Array]]:
-    """Eq. 11: the weighted sum of the four gated terms. Beside it, those terms and the [B] logits.
+    """Eq. 11: the weighted sum of the four terms, each scaled by the feedback in `gates`.
 
-    Of `state` it reads only the live prototypes and the objective's own state.
+    Args:
+        params: Used in place of `state.params`, so that `jax.grad` can take them.
+        state: Only `alive` and the objective's state are read.
+
+    Returns:
+        `(loss, (unweighted terms, [B] logits))`, for `jax.grad(..., has_aux=True)`.
     """
     chex.assert_rank(gates.action, 1)
     return _loss(params, trainer, state, batch, _by_example(gates, batch))
@@ -187,7 +198,7 @@ def _loss(
 def full_loss(
     params: Params, trainer: Trainer, state: TrainState, batch: Batch
 ) -> tuple[Array, tuple[Terms, Array]]:
-    """Eq. 8, which is Eq. 11 with every gate at 1."""
+    """Eq. 8: the loss without feedback. It is `gated_loss` with every gate at 1."""
     one_entity = batch._replace(entity=0 * batch.entity)
     return gated_loss(params, trainer, state, one_entity, losses.neutral_gates(trainer.slots, 1))
 
@@ -203,7 +214,7 @@ def _init_seeds(trainer: Trainer, seeds: Array, examples: Examples) -> tuple[Tra
 
 
 def init_seeds(trainer: Trainer, seeds: Sequence[int], examples: Examples) -> tuple[TrainState, Gates]:
-    """Fresh states and neutral gates, with a leading seed axis."""
+    """Returns a fresh state and neutral gates for each of the S `seeds`, stacked on a leading axis."""
     return _init_seeds(trainer, np.asarray(seeds, np.int32), examples)
 
 

@@ -61,7 +61,15 @@ def examples_of(
     hours: np.ndarray | None = None,
     memo: Memo | None = None,
 ) -> Examples:
-    """A fleet's training examples, made on the host. The expert's action is the peak of `horizon` hours."""
+    """Builds training examples from up to 2,000 VMs of a fleet. Call it outside `jit`.
+
+    Args:
+        horizon: The expert's action is the VM's peak use over this many hours, as a share of its vCPUs.
+        sequences: Keep raw usage too, for an encoder that reads a sequence.
+        new_vms: Include VMs that have less than a day of history.
+        hours: [T] the fleet's hours to use. By default the newest six weeks, without the fleet's first day.
+        memo: A cache of features, to share between calls.
+    """
     # VMs that come later are cut off first: even their empty columns would change the rounding.
     fleet, hours = past.select(training_vms(past)), training_hours(past) if hours is None else hours
     size = fleet.vcpus[:, hours].T * (new_vms | is_warm(fleet, hours, WINDOW_HOURS))

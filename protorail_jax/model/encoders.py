@@ -10,33 +10,32 @@ from protorail_jax.core.arrays import Array
 
 
 class Observation(NamedTuple):
-    """What an encoder reads."""
+    """An encoder's input for B examples. `observe` makes it from VMs' history."""
 
-    summary: Array  # [B, F]
+    summary: Array  # [B, F] features
     sequence: Array | None = None  # [B, steps, channels], for the encoders that read one
-    signature: Array | None = None  # [B, 5] the week's slow figures, for an encoder with `kind_size`
+    signature: Array | None = None  # [B, 5] the week's levels and daily rhythm, if `kind_size` is set
 
 
 class Encoder(nn.Module):
-    """[B, M] embeddings in [-1, 1]. The bound keeps the diversity loss (Eq. 3) from running away.
+    """The base of all encoders: maps an Observation to [B, M] embeddings in [-1, 1].
 
-    The first `anchors` features pass straight through. The learned part follows the hour's load, so
-    without them a prototype would stand for a moment of the day and not for a kind of workload.
-    With `kind_size` the signature comes first, and the trainer lets prototypes differ in nothing else.
+    The bound keeps the diversity loss (Eq. 3) finite. The learned dimensions follow the current load, so
+    without anchors or a signature a prototype would stand for a time of day, and not for a kind of workload.
     """
 
-    width: int = 64
-    learned: int = 8
-    anchors: int = 0
+    width: int = 64  # of the hidden layers
+    learned: int = 8  # dimensions of the embedding that the network computes
+    anchors: int = 0  # leading features that are copied into the embedding
     context: int = 0  # trailing features that a sequence encoder reads beside its sequence
-    learned_scale: float = 0.25
-    ignored: tuple[int, ...] = ()  # features that it reads as 0
-    kind_size: int = 0
+    learned_scale: float = 0.25  # the learned dimensions lie within ± this
+    ignored: tuple[int, ...] = ()  # indices of features that it reads as 0
+    kind_size: int = 0  # 5 puts the signature first in the embedding; prototypes then differ only there
 
     reads_sequence = False
 
     def read(self, observation: Observation) -> Array:
-        """[B, any width]: what a subclass defines. It may make linen layers."""
+        """Returns [B, any width] hidden features. A subclass defines it, and may create linen layers."""
         raise NotImplementedError
 
     def with_context(self, state: Array, observation: Observation) -> Array:
@@ -58,14 +57,14 @@ class Encoder(nn.Module):
 
 
 class SummaryEncoder(Encoder):
-    """Two dense layers on the summary features."""
+    """Encodes the summary features with two dense layers."""
 
     def read(self, observation: Observation) -> Array:
         return nn.relu(nn.Dense(self.width // 2)(nn.relu(nn.Dense(self.width)(observation.summary))))
 
 
 class LstmEncoder(Encoder):
-    """An LSTM over the week."""
+    """Encodes the observation's `sequence` with an LSTM."""
 
     reads_sequence = True
 
@@ -75,7 +74,7 @@ class LstmEncoder(Encoder):
 
 
 class TransformerEncoder(Encoder):
-    """One pre-norm block with a single query, at the newest step: all that the embedding reads."""
+    """Encodes the observation's `sequence` with one pre-norm block, in which only the newest step attends."""
 
     reads_sequence = True
 

@@ -23,7 +23,7 @@ _AGE = np.arange(WINDOW_HOURS, 0, -1)  # [W] hours before the decision
 
 
 def _level(share: Array) -> Array:
-    """Most VMs idle at a few percent, and the root keeps those apart."""
+    """Rescales a share by its square root, which spreads out the many VMs that idle at a few percent."""
     return 2 * jnp.sqrt(jnp.maximum(share, 0)) - 0.5
 
 
@@ -103,10 +103,10 @@ def named_features(history: History, present: Present) -> dict[str, Array]:
 
 
 CONTEXT_FEATURES = 16  # the trailing features: all but the VM's own CPU history
-# Single hours of the past and of the fleet. Among VMs that move together, their values all but name the hour,
-# so a network learns by heart in which hours a burst came.
+# Features that describe one single hour. Where VMs move together, they identify the hour, so a network could
+# memorise when the bursts came.
 HOUR_MARKS = ("lag_23", "lag_24", "lag_25", "lag_168", "cluster_level", "cluster_trend")
-SERVICE_MARKS = ("service_lag_1", "service_lag_24", "service_peak")  # the same, but all that a new VM has
+SERVICE_MARKS = ("service_lag_1", "service_lag_24", "service_peak")  # likewise, but a new VM has no others
 
 
 @functools.cache
@@ -136,6 +136,6 @@ def as_sequence(cpu: Array, live: Array) -> Array:
 
 
 def observe(history: History, present: Present) -> Observation:
-    """What the encoders read of each VM, from a week of history."""
+    """Computes the encoders' input for each of V VMs, so that B = V. `history` must span 168 hours."""
     sequence = as_sequence(history.cpu.T, history.live.T)
     return Observation(summarise(history, present), sequence, signature(history, present))

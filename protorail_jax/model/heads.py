@@ -14,16 +14,16 @@ WEIGHT_SCALE = 16.0
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """The base of all heads. The trainer adds a bias to what `logits` gives."""
+    """The base of all heads: maps embeddings and their distances to logits. The model adds a bias."""
 
     has_prototypes: ClassVar[bool] = True  # without them K is 0, and the loss is imitation alone
 
     def init(self, key: Array, embedding_size: int, alive: Array) -> Tree:
-        """The weights: an array, or nested dicts of arrays."""
+        """Returns the first weights: an array, or nested dicts of arrays."""
         raise NotImplementedError
 
     def logits(self, weights: Tree, embeddings: Array, distances: Array, alive: Array) -> Array:
-        """[B] from [B, M] embeddings, their [B, K] squared distances, and the [K] live prototypes."""
+        """Returns [B] logits from [B, M] embeddings, [B, K] squared distances and the [K] bool `alive`."""
         raise NotImplementedError
 
 

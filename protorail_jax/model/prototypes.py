@@ -12,11 +12,11 @@ from protorail_jax.model.heads import QUADRATIC, WEIGHT_SCALE, Head
 
 
 class Params(NamedTuple):
-    """All that training changes."""
+    """The model's trainable parameters."""
 
     encoder: Tree  # the linen variables
     prototypes: Array  # [K, M]
-    weights: Tree  # the head's; [K], b_k / WEIGHT_SCALE, for the quadratic one
+    weights: Tree  # of the head; for the quadratic one [K], the paper's b_k over WEIGHT_SCALE
     bias: Array  # []
 
 
@@ -33,13 +33,13 @@ class Quadratic(NamedTuple):
 
 
 def embed(encoder: Encoder, params: Params, observation: Observation) -> Array:
-    """[B, M] the embeddings f(τ)."""
+    """Runs the encoder with `params.encoder`, and returns the [B, M] embeddings f(τ)."""
     chex.assert_rank(observation.summary, 2)
     return jnp.asarray(encoder.apply(params.encoder, observation))
 
 
 def squared_distances(embeddings: Array, prototypes: Array) -> Array:
-    """[..., K] from [..., M] embeddings and [K, M] prototypes."""
+    """Returns [..., K] squared Euclidean distances from [..., M] embeddings to [K, M] prototypes."""
     chex.assert_shape(prototypes, (None, embeddings.shape[-1]))
     return jnp.square(embeddings[..., None, :] - prototypes).sum(axis=-1)
 
@@ -50,7 +50,12 @@ def check_alive(alive: Array, slots: int) -> None:
 
 
 def nearest(distances: Array, alive: Array) -> Array:
-    """[...] the closest live prototype, from [..., K] distances."""
+    """Returns [...] the slot of the closest live prototype.
+
+    Args:
+        distances: [..., K] from `squared_distances`.
+        alive: [K] bool, which slots hold a prototype.
+    """
     check_alive(alive, distances.shape[-1])
     return jnp.argmin(jnp.where(alive, distances, jnp.inf), axis=-1)
 
@@ -65,13 +70,19 @@ def logits(
 
 
 def rates(params: Params, alive: Array, embeddings: Array, head: Head = QUADRATIC) -> Array:
-    """[...] the policy: a sigmoid of the head. With the quadratic head this is Eq. 5."""
+    """Returns the policy's [...] rates in [0, 1]: the sigmoid of the head's logits (Eq. 5 by default).
+
+    Args:
+        alive: [K] bool, which slots hold a prototype.
+        embeddings: [..., M] from `embed`.
+        head: The head that `params` were trained with.
+    """
     distances = squared_distances(embeddings, params.prototypes)
     return jax.nn.sigmoid(logits(params, alive, embeddings, distances, head))
 
 
 def quadratic_form(params: Params, alive: Array) -> Quadratic:
-    """Eq. 10, summed over the prototypes: K of them collapse to one isotropic quadratic."""
+    """Folds the prototypes that are `alive` [K] and the quadratic head into one quadratic form (Eq. 10)."""
     check_alive(alive, len(params.prototypes))
     b = WEIGHT_SCALE * params.weights * alive
     return Quadratic(
@@ -82,6 +93,6 @@ def quadratic_form(params: Params, alive: Array) -> Quadratic:
 
 
 def quadratic_rates(form: Quadratic, embeddings: Array) -> Array:
-    """[...] the same policy as `rates`, with no distance computed."""
+    """Returns the same [...] rates as `rates`, from a `quadratic_form` and [..., M] embeddings."""
     chex.assert_shape(form.linear, embeddings.shape[-1:])
     return jax.nn.sigmoid(((form.curvature * embeddings + form.linear) * embeddings).sum(-1) + form.constant)

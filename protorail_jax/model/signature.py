@@ -1,4 +1,4 @@
-"""A VM's signature: five figures of its week that hardly change from hour to hour. Kinds are told by it."""
+"""A VM's signature: five figures of its week that hardly change by the hour. Kinds are clusters of them."""
 
 from typing import NamedTuple
 

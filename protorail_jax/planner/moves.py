@@ -22,28 +22,28 @@ from protorail_jax.planner.scenarios import Scenarios
 from protorail_jax.planner.tuning import Tuning
 
 NO_HOST = -1
-PARTNERS = 32  # VMs of another host that may swap with them
+PARTNERS = 32  # VMs of another host that are tried for a swap
 FAILURES = 3  # hosts in a row that no change helps, after which the search ends
 _MOST_LOG = 40.0  # products of two such exponentials stay within float32
 
 
 class Problem(NamedTuple):
-    """What is to be placed, and where. Memory and the last three fields are hard limits."""
+    """The cost and the hard limits of placing V VMs on H hosts, over K scenarios. See `problem_of`."""
 
-    pressure: Array  # [V, K]
-    empty_log_cost: Array  # [H, K] log wₖ − θ × line
+    pressure: Array  # [V, K] what a VM adds to the log of its host's cost
+    empty_log_cost: Array  # [H, K] that log for an empty host: log wₖ − θ × line
     memory: Array  # [V] whole numbers
-    memory_limit: Array  # [H]
+    memory_limit: Array  # [H] in the same unit
     live: Array  # [V] bool
-    allowed: Array | None = None  # [V, H] bool
-    movable: Array | None = None  # [V] bool
+    allowed: Array | None = None  # [V, H] bool: the VM may run on the host
+    movable: Array | None = None  # [V] bool: `improve` may move the VM
     apart: Array | None = None  # [V, G] bool: two VMs of a group never share a host
 
 
 class Plan(NamedTuple):
     """Where the VMs are, and which hosts may take more."""
 
-    host: Array  # [V], -1 for none
+    host: Array  # [V] each VM's host, -1 for none
     open: Array  # [H] bool
 
 
@@ -55,7 +55,14 @@ def problem_of(
     live: Array,
     tuning: Tuning = Tuning(),
 ) -> Problem:
-    """`line` [H] is in cores. Add other limits with `_replace`."""
+    """Builds the placement problem for these scenarios. Add further limits with `_replace`.
+
+    Args:
+        line: [H] the use in cores above which each host is hot.
+        memory: [V] each VM's memory, as whole numbers such as MiB.
+        memory_limit: [H] each host's memory, in the same unit.
+        live: [V] bool, which VMs need a host.
+    """
     chex.assert_equal_shape([line, memory_limit])
     chex.assert_shape([memory, live], scenarios.cores.shape[:1])
     theta = theta_of(jnp.asarray(line), tuning)
@@ -150,12 +157,16 @@ def place_waiting(packed: Packed, problem: Problem, open: Array, noise: Array) -
 
 
 def order_noise(key: Array, vms: int) -> Array:
-    """[V] factors near 1 on the VMs' weights, by which seeds order them differently."""
+    """[V] random factors near 1 on the VMs' sizes, so that each seed places them in another order."""
     return jnp.exp(0.2 * jax.random.normal(key, (vms,)))
 
 
 def place(problem: Problem, plan: Plan, key: Array) -> Plan:
-    """Places the live VMs that have no host, heaviest first. A host opens only if no open one fits."""
+    """Gives a host to each live VM that has none in `plan`, largest first; `key` varies that order.
+
+    A VM goes to the open host whose cost it raises least. A closed host opens only if no open one fits, and a
+    VM that fits nowhere stays at -1.
+    """
     problem = _as_arrays(problem)
     packed, open = place_waiting(
         packed_of(problem, plan.host), problem, jnp.asarray(plan.open), order_noise(key, len(plan.host))
@@ -231,10 +242,14 @@ def descend(
 def improve(
     problem: Problem, plan: Plan, most_moves: Numeric, least_gain: Numeric = Tuning().least_gain
 ) -> tuple[Plan, Array]:
-    """Makes the best move or swap off the costliest open hosts while it pays.
+    """Lowers a plan's cost by moving or swapping VMs off the costliest open hosts.
 
-    Returns the number of moves too, of which a swap is two. A move pays if it lowers the summed cost by
-    `least_gain` of a typical host's.
+    Args:
+        most_moves: The most VMs to move. A swap counts as two.
+        least_gain: The least fall in cost that is worth a move, as a share of a typical host's cost.
+
+    Returns:
+        The new plan, and the number of moves made.
     """
     problem = _as_arrays(problem)
     packed, moves = descend(

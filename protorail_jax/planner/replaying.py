@@ -32,7 +32,7 @@ MOST_SCENARIOS, MOST_CELLS = 1024, 2**20  # K, and V × K
 
 
 class Past(NamedTuple):
-    """The usage from which each hour's scenarios are cut. The window of step t ends before that hour."""
+    """The usage history that a planned replay reads. Step t sees only a window of W hours before it."""
 
     cpu: Array  # [V, hours, N]
     live: Array  # [V, hours]
@@ -41,7 +41,7 @@ class Past(NamedTuple):
 
 
 def past_of(fleet: Fleet, hours: np.ndarray) -> Past:
-    """On the host: up to three weeks before each of a fleet's `hours`."""
+    """Cuts out up to three weeks of usage before each of the [T] `hours` to replay. Call it outside `jit`."""
     width = min(WINDOW_HOURS, max(hours[-1] + -hours[-1] % HOURS_PER_DAY, HOURS_PER_DAY))
     first = hours[0] - width
     cpu = fleet.cpu[..., None] if fleet.fine_cpu is None else fleet.fine_cpu
@@ -122,9 +122,18 @@ def replay(
     start: Array | None = None,
     tuning: Tuning = Tuning(),
 ) -> Replayed:
-    """The planner places and moves VMs: against a Past, or at a Forecast's rates.
+    """Simulates T hours of one cluster, in which the planner places and moves VMs and opens and drains hosts.
 
-    `beliefs` broadcast to [T, V]. With `control`, the controller moves the caution within its range.
+    Args:
+        knowledge: What the planner goes by: a Past from `past_of`, or a Forecast that broadcasts to [T, V].
+        key: Varies the order in which VMs are placed.
+        options: The limits and the move budget. Their host size, packer and placement are not read.
+        risk: The share of host-hours that may be hot.
+        caution: Multiplies the load in the estimate of risk, or a Forecast's margin.
+        control: Whether a controller adjusts the caution to meet `risk`.
+        caution_range: The least and the most caution that the controller may set.
+        beliefs: Broadcast to [T, V]. Read only with a Past.
+        start: [V] each VM's host before the first hour, or -1. By default the plan of `fewest_hosts`.
     """
     chex.assert_equal_shape([hosts.cores, hosts.memory_gb])
     (steps, vms), site, slots = workload.vcpus.shape, site_of(options, hosts), len(hosts.cores)

@@ -30,7 +30,12 @@ def pressure(scenarios: Scenarios, theta: Numeric, tuning: Tuning) -> Array:
 
 
 def host_peaks(scenarios: Scenarios, host: Array, hosts: int) -> Array:
-    """[H, W] the highest load that each host would have had in each past hour, with VMs at [V] `host`."""
+    """Returns [H, W] the peak load in cores that each host would have had in each past hour.
+
+    Args:
+        host: [V] each VM's host, -1 for none.
+        hosts: H, the number of hosts.
+    """
     chex.assert_shape(host, scenarios.cores.shape[:1])
     return jax.ops.segment_sum(scenarios.cores, host, hosts).max(axis=2)
 
@@ -38,9 +43,14 @@ def host_peaks(scenarios: Scenarios, host: Array, hosts: int) -> Array:
 def hot_odds(
     scenarios: Scenarios, peaks: Array, line: Numeric, caution: Numeric = 1.0, tuning: Tuning = Tuning()
 ) -> Array:
-    """[H] the estimated share of hours in which each host passes its [H] `line`, in cores.
+    """Estimates [H] the share of hours in which each host will be hot.
 
-    Near misses count in part, so that a few weeks can tell 1% from 0.1%. Caution multiplies the load.
+    Near misses count in part, so that a few weeks can tell 1% from 0.1%. A `single_scenario` gives 0 or 1.
+
+    Args:
+        peaks: [H, W] cores, from `host_peaks`.
+        line: [H] the use in cores above which each host is hot.
+        caution: Multiplies the load.
     """
     chex.assert_shape(peaks, (None, len(scenarios.age)))
     share = caution * peaks / jnp.reshape(line, (-1, 1))

@@ -15,21 +15,21 @@ PRIOR_HOURS = 2.0  # a new VM's prior counts for so many hours of its own histor
 
 
 class Scenarios(NamedTuple):
-    """W past hours of N slots each."""
+    """What V VMs may use: each of the N slots of W past hours is one scenario."""
 
-    cores: Array  # [V, W, N] 0 for a VM that is not live now
+    cores: Array  # [V, W, N] in use; 0 for a VM that is not live now
     age: Array  # [W] hours; infinite for an hour without data
-    top: Array | None = None  # [V] cores in a surprise. None: the one scenario is a reservation, not a sample
+    top: Array | None = None  # [V] cores in a burst beyond its history; None for a `single_scenario`
     surprise: Numeric = 1.0  # as in Beliefs
 
     def weights(self, half_life_hours: Numeric) -> Array:
-        """[W], summing to 1."""
+        """[W] weights of the hours, which halve with every `half_life_hours` of age and sum to 1."""
         weight = 0.5 ** ((self.age - self.age.min()) / half_life_hours)
         return weight / weight.sum()
 
 
 def single_scenario(cores: Array) -> Scenarios:
-    """For a policy that has only rates: each VM uses its [V] reservation."""
+    """Builds one scenario in which each VM uses its [V] reserved `cores`, for a policy of only rates."""
     chex.assert_rank(cores, 1)
     return Scenarios(cores[:, None, None], jnp.zeros(1))
 
@@ -58,7 +58,13 @@ def _peers_use(cpu: Array, settled: Array, peers: Array, fallback: Numeric) -> A
 def scenarios_of(
     cpu: Array, live: Array, vcpus: Array, beliefs: Beliefs = Beliefs(), tuning: Tuning = Tuning()
 ) -> Scenarios:
-    """From [V, W, N] shares and [V, W] `live`, oldest first and in whole days, at today's [V] sizes."""
+    """Builds scenarios from history. Hours that a VM missed are filled from its other hours and its peers.
+
+    Args:
+        cpu: [V, W, N] use as a share of the vCPUs, oldest first. W must be a multiple of 24.
+        live: [V, W] bool, the hours for which each VM has data.
+        vcpus: [V] each VM's size now; 0 if it is not live.
+    """
     chex.assert_rank([cpu, live, vcpus], [3, 2, 1])
     chex.assert_shape(live, (len(vcpus), cpu.shape[1]))
     chex.assert_is_divisible(live.shape[1], HOURS_PER_DAY)

@@ -60,9 +60,17 @@ def fewest_hosts(
     caution: Numeric = 1.0,
     tuning: Tuning = Tuning(),
 ) -> tuple[Plan, Array]:
-    """Places every VM anew on as few of the table's first hosts as keep the estimate within `risk`.
+    """Places all VMs afresh on as few hosts as keep the estimated risk in budget, taking hosts in order.
 
-    Returns that estimate too, which is above `risk` only if all H hosts were too few.
+    Args:
+        scenarios: Those that `problem` was built from.
+        line: [H] the use in cores above which each host is hot.
+        risk: The share of host-hours that may be hot.
+        key: Varies the order in which VMs are placed.
+        caution: Multiplies the load in the estimate.
+
+    Returns:
+        The plan and its estimated share of hot hours, which is above `risk` only if all H hosts were too few.
     """
     problem, target = jax.tree.map(jnp.asarray, problem), Target(jnp.asarray(line), risk, caution)
     index, noise = jnp.arange(len(line)), moves.order_noise(key, len(problem.live))

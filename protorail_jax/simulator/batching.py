@@ -77,7 +77,7 @@ def hours_a_step(hours: int, cells: int) -> int:
 
 
 def planned_seeds_a_call(lanes: int) -> int:
-    """With so many `lanes` each."""
+    """How many seeds one planned replay takes, if each has this many `lanes`."""
     return 1 if jax.default_backend() == "cpu" else max(ACCELERATOR_LANES // lanes, 1)
 
 

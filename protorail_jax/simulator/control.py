@@ -10,7 +10,7 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK
 
 # Overspending by a whole week's budget raises caution by about this share; a calm week lowers it as much.
 GAIN = 0.1
-# One burst can make every host hot at once. It is one event, so one hour counts for at most so many weeks.
+# One burst can make every host hot at once. So an hour counts for at most this many weeks of budget.
 MOST_WEEKS_AN_HOUR = 1.0
 
 

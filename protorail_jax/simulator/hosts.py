@@ -26,19 +26,19 @@ class HostCovariance(NamedTuple):
 
 
 class Load(NamedTuple):
-    """What N VMs bring, or what N hosts hold: a host's load is the sum of its VMs'."""
+    """The CPU and memory that N VMs reserve, or that N hosts hold. A host's load is the sum of its VMs'."""
 
-    cpu: Array  # [N] reserved; at least 1 for a live VM, so a host is in use exactly when this is positive
-    memory: Array  # [N]
+    cpu: Array  # [N] millicores; at least 1 for a live VM, so a host is in use exactly when it is positive
+    memory: Array  # [N] MiB
     burst: Array | None = None  # [D, N] signature, for a packer that reads bursts
     covariance: HostCovariance | None = None
 
 
 class Limits(NamedTuple):
-    """What hosts admit: [H] each, or [] where all are alike."""
+    """The most load that hosts admit: [H] each, or [] where all hosts are alike."""
 
-    cpu: Array
-    memory: Array
+    cpu: Array  # millicores
+    memory: Array  # MiB
     sigmas: Numeric = 0.0  # [] standard deviations held back, where loads have a covariance
 
 
@@ -81,7 +81,7 @@ def first_least(values: Array) -> Array:
 
 
 def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacity: int) -> Any:
-    """A kernel cannot scatter, so it loops."""
+    """Combines the VMs of each host in a loop, since a loop compiled as one kernel cannot scatter."""
     last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
 
     def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:

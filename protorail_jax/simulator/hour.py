@@ -60,13 +60,13 @@ class Cluster(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Totals of one hour."""
+    """What happened to one cluster in one hour. A replay stacks each field to [T]."""
 
     hosts: Array  # in use
-    hot: Array
+    hot: Array  # hosts whose use passed the hot line
     over_cores: Array  # use above the hot line, summed over hosts
     saved_cores: Array  # requested and not reserved
-    moves: Array
+    moves: Array  # VMs that changed host
     memory_bound: Array  # hosts that are fuller in memory than in reserved CPU
     out_of_slots: Array  # bool: some VM fitted none of the H hosts, and the replay is void
 
@@ -76,7 +76,7 @@ def empty_cluster(vms: int) -> Cluster:
 
 
 def reserve(hour: Hour, rate: Array, covariance: tuple[Array, Array] | None = None) -> Load:
-    """The VMs' loads at these rates. `swing` is the [V, R] factors and own variance of a HostCovariance."""
+    """The VMs' loads at these rates. `covariance` holds the [V, R] `factors` and [V] `own` variance."""
     cpu = jnp.ceil(rate * hour.requested).astype(jnp.int32)
     host_covariance = (
         HostCovariance(covariance[0].T, covariance[1], hour.requested - cpu) if covariance else None

@@ -24,7 +24,7 @@ from protorail_jax.simulator.packers import Packer, choose_host
 RELIEF_TOLERANCE = 0.03
 # A drain starts only if the other hosts keep this share of a host free, or relief would soon undo it.
 DRAIN_SLACK = 0.25
-# Drains leave this much of a day's moves in hand. Load rises in an hour, and relief then needs many at once.
+# Drains leave this many hours' worth of the move budget unspent, since a rise in load needs many at once.
 RELIEF_RESERVE_HOURS = 21
 _HUGE = 2**30
 

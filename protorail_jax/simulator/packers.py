@@ -15,7 +15,10 @@ from protorail_jax.simulator.hosts import NO_HOST, Limits, Load, committed, join
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
-    """A VM goes to the cheapest host in use that fits, else to an empty one. Ties go to the lowest index."""
+    """A rule that chooses a VM's host, by a `cost` for each host.
+
+    The VM goes to the cheapest host in use that fits, or else to an empty one. Ties go to the lowest index.
+    """
 
     cost: Callable[[Load, Load, Limits], Array]  # (hosts [H], vm [1], limits) -> [H]
     # A full packing starts with the fewest hosts that could hold the VMs. A packer that spreads needs that.

@@ -47,15 +47,18 @@ class Inputs(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """What happened in each of T hours."""
+    """The result of a replay: what happened in each of T hours."""
 
     outcome: Outcome  # [T] each
     caution: Array  # [T] in force
-    host: Any  # [T, V] of each VM, -1 where it is not live; None if placements were not kept
-    rate: Any  # [T, V], the same
+    host: Any  # [T, V] each VM's host, -1 where it is not live; None if placements were not kept
+    rate: Any  # [T, V] the share of its vCPUs that each VM reserved; None if `host` is
 
     def moves(self, start: Array | None = None) -> np.ndarray:
-        """On the host, for one replay: a row (hour, VM, from host, to host) for each VM that changed host."""
+        """Lists one replay's moves as rows of (hour, VM, from host, to host). Call it outside `jit`.
+
+        Give the replay's [V] `start` to include the moves of the first hour.
+        """
         after = np.asarray(self.host)
         before = np.vstack([after[0] if start is None else start, after[:-1]])
         hour, vm = np.nonzero((before != after) & (before != NO_HOST) & (after != NO_HOST))
@@ -117,11 +120,16 @@ def replay(
     caution_range: tuple[float, float] = (0.5, 4.0),
     start: Array | None = None,
 ) -> Replayed:
-    """Replays T hours of one cluster on `hosts`, at `rates` that broadcast to [T, V].
+    """Simulates T hours of one cluster: packs VMs by what they reserve, then scores what they used.
 
-    `key` orders the VMs that arrive together. `options` give the packer, the placement and the limits; their
-    host sizes are not read. With a `risk`, the controller moves the caution within its range. `start` [V] is
-    each VM's host before the first hour, or -1.
+    Args:
+        rates: The share of its vCPUs that each VM reserves, broadcast to [T, V]; or a Forecast.
+        key: Orders the VMs that arrive together.
+        options: The packer, the placement and the limits. Their host size is not read.
+        caution: Multiplies the rates, or a Forecast's margin. With `risk`, it is only the first value.
+        risk: The share of host-hours that may be hot. If given, a controller adjusts the caution to meet it.
+        caution_range: The least and the most caution that the controller may set.
+        start: [V] each VM's host before the first hour, or -1.
     """
     chex.assert_rank([workload.vcpus, hosts.cores], [2, 1])
     chex.assert_equal_shape([hosts.cores, hosts.memory_gb])

@@ -26,7 +26,7 @@ LARGE_SHARE = 0.2  # of a host's cores; a larger VM may fit nowhere if it comes 
 
 
 class Workload(NamedTuple):
-    """T hours of one cluster's VMs."""
+    """The sizes and usage of one cluster's V VMs over T hours, as a replay takes them."""
 
     vcpus: Array  # [T, V], 0 where the VM is not live
     cpu: Array  # [T, V] use as a share of the vCPUs; or [T, N, V], in each slot of the hour
@@ -96,7 +96,12 @@ def spread_priority(requested: Array, burst: np.ndarray, site: SiteOptions) -> n
 
 
 def workload_of(fleet: Fleet, hours: np.ndarray, options: SiteOptions = SiteOptions()) -> Workload:
-    """The `hours` of a fleet, made on the host. The packer's signatures come from the past alone."""
+    """Cuts a replay's workload out of a fleet. Call it outside `jit`.
+
+    Args:
+        hours: [T] ascending indices of the fleet's hours.
+        options: Those of the replay. If its packer reads bursts, they are estimated from earlier hours.
+    """
     live = fleet.live[:, hours].T
     vcpus = np.where(live, np.maximum(fleet.vcpus[:, hours].T, 0.001), 0)
     cpu = np.moveaxis((fleet.cpu if fleet.fine_cpu is None else fleet.fine_cpu)[:, hours], 0, -1)

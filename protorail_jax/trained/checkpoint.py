@@ -104,7 +104,7 @@ def why_not_storable(model: Model) -> str | None:
 
 
 def save(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Writes the checkpoint `folder`, in place of any that is there."""
+    """Saves a model as the checkpoint `folder`, and replaces any checkpoint that is there."""
     folder, manifest, state = Path(folder).resolve(), _manifest(model), f"state-{uuid.uuid4().hex[:12]}"
     files.check_output_folder(folder)
     fresh = not folder.exists()

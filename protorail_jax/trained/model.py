@@ -49,7 +49,7 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """What `train` gives, and `recommend` and `export` take."""
+    """A trained and calibrated policy: what `train` returns, and `recommend` and `export` take."""
 
     name: str  # of the policy
     policy: Policy
