@@ -44,7 +44,20 @@ def _fail(message: str, status: int = 2) -> NoReturn:
 
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _fail(f"{message}. See `{self.prog} --help`.")
+        _fail(f"{_without_account(message)}. See `{self.prog} --help`.")
+
+
+def _without_account(text: str) -> str:
+    """Up to the last @, since a password may hold any character."""
+    return re.sub(r"//.*@", "//...@", text, flags=re.DOTALL)
+
+
+def _without_value(word: str) -> str:
+    """An unknown word as it is safe to print: any value may be a password."""
+    if flag := re.match(r"--[\w-]+|-[a-zA-Z]", word):
+        return flag[0]
+    address = re.match(r"\w+://(\.\.\.@)?[\w.-]*", _without_account(word))
+    return address[0] if address else "(a value)"
 
 
 def _with_home(word: str) -> str:
@@ -83,7 +96,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             command.set_defaults(execute=module.execute)
     flags, unknown = parser.parse_known_args(words)
     if unknown and "config_flags" not in flags:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        parser.error(f"unrecognized arguments: {' '.join(map(_without_value, unknown))}")
     flags.config_flags = unknown  # they are known only once the config has run
     return flags
 
