@@ -30,19 +30,20 @@ def run(settings: CollectSettings, out: Path, listener: Listener) -> list[str]:
             if not (inventory.hosts and inventory.vms):
                 raise InputError(f"{options.source} shows no host or no VM; check the account's privileges.")
             hosts, vms = records.tables(inventory)
-            hosts = folder.with_own_columns(hosts, out / folder.HOSTS, "host")
-            vms = folder.with_own_columns(vms, out / folder.VMS, "unique_id")
             history = History(out / folder.USAGE, vms)
+            empty = {folder.HOSTS: folder.empty_columns(hosts), folder.VMS: folder.empty_columns(vms)}
+            hosts, of_hosts = folder.with_own_columns(hosts, out / folder.HOSTS, "host", earlier)
+            vms, of_vms = folder.with_own_columns(vms, out / folder.VMS, "unique_id", earlier)
             history.spool(platform.usage(history.ends, listener.track("Reading the history")), draft)
         manifest = folder.Manifest(options.platform, str(options.source), inventory.identity)
         if earlier is None:  # first, so that the next run knows the folder if this one dies
             folder.write_manifest(out, manifest)
         added = history.merge(draft)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        folder.write_inventory(
-            out, manifest._replace(collected=now, notices=tuple(platform.notices)), hosts, vms
-        )
-    for notice in platform.notices:
+        notices = (*platform.notices, *of_hosts, *of_vms)
+        manifest = manifest._replace(collected=now, notices=notices, empty_columns=empty)
+        folder.write_inventory(out, manifest, hosts, vms)
+    for notice in notices:
         listener.warn(notice.text)
     return [
         f"Read {counted(len(hosts), 'host')} and {counted(len(vms), 'VM')}, of which "

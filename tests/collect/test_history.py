@@ -6,6 +6,7 @@ import pytest
 from protorail_jax.telemetry.collect.history import History
 
 VMS = pd.DataFrame([{"vm_id": "web", "unique_id": "vm-1", "host": "a", "vcpus": 2, "memory_gb": 4}])
+VMS["creation_mark"] = ""
 COARSE = [(0, 120, 0.1)]  # the first minute, the length in minutes, and the usage
 FINE = [(60, 30, 0.2), (90, 30, 0.3), (90, 5, 0.4), (95, 5, 0.5)]
 

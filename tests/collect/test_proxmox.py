@@ -102,7 +102,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         form = urllib.parse.parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
         known = self.path == "/api2/json/access/ticket" and form["password"] == [PASSWORD]
-        self.reply(200 if known else 401, {"ticket": form["username"][0], "CSRFPreventionToken": "x"})
+        self.reply(
+            self.server.login_status if known else 401,
+            {"ticket": form["username"][0], "CSRFPreventionToken": "x"},
+        )
 
     def do_GET(self):
         url = urllib.parse.urlsplit(self.path)
@@ -115,10 +118,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.reply(200, {query["path"]: dict.fromkeys(held, 1)})
         elif path.startswith("nodes/pve4"):
             self.reply(595, None)
+        elif self.server.failing == (path, query.get("timeframe")):
+            self.reply(500, None)
         elif path.endswith("/rrddata") and query["cf"] == "MAX":
             self.reply(200, rrd(*TIMEFRAMES[self.server.version][query["timeframe"]]))
         else:
-            found = answers(self.server.version).get(path)
+            found = (answers(self.server.version) | self.server.changed).get(path)
             self.reply(501 if found is None else 200, found)
 
     def reply(self, status, data):
@@ -138,7 +143,7 @@ def proxmox(certificate, tmp_path):
         serving(http.server.HTTPServer(("127.0.0.1", 0), Handler)) as server,
         serving(Relay(server.server_port, certificate)) as relay,
     ):
-        server.version = 9
+        server.version, server.login_status, server.failing, server.changed = 9, 200, None, {}
         run = {"source": f"proxmox://{relay.address}", "out": tmp_path / "estate", "ca_file": certificate}
         yield SimpleNamespace(run=run, out=run["out"], relay=relay, server=server)
 
@@ -211,6 +216,9 @@ def test_each_failure_gives_one_error_and_leaves_the_folder(proxmox, refused, mo
     refused("connection to proxmox://.* failed", **proxmox.run)
     proxmox.relay.cut(None)
     refused("certificate .* cannot be verified", **proxmox.run | {"ca_file": None})
+    proxmox.server.login_status = 502
+    refused(r"connection to proxmox://.* failed \(HTTP 502", **proxmox.run)
+    proxmox.server.login_status = 200
     monkeypatch.setenv("PROTORAIL_USER", "guest")
     refused("lacks a privilege. It needs the role PVEAuditor", **proxmox.run)
     monkeypatch.setenv("PROTORAIL_PASSWORD", "wrong horse")
@@ -219,3 +227,91 @@ def test_each_failure_gives_one_error_and_leaves_the_folder(proxmox, refused, mo
         refused("refuses the login", **proxmox.run)
     monkeypatch.setenv("PROTORAIL_PASSWORD", f"{PASSWORD}\n")
     refused("holds a line break", **proxmox.run)
+    monkeypatch.setenv("PROTORAIL_PASSWORD", "horse€")
+    refused("holds a character that no token has", **proxmox.run)
+
+
+def configure(proxmox, guest, **settings):
+    _, node, config = GUESTS[guest]
+    proxmox.server.changed[f"nodes/{node}/{guest}/config"] = config | settings
+
+
+def test_ports_and_the_cpu_of_the_host_tie_a_guest(proxmox):
+    status = answers(9)["nodes/pve2/status"]
+    proxmox.server.changed["nodes/pve2/status"] = status | {"cpuinfo": status["cpuinfo"] | {"model": "EPYC"}}
+    configure(proxmox, "qemu/100", cpu="host,flags=+aes", serial0="socket")
+    configure(proxmox, "qemu/101", cpu="cputype=max")
+    configure(proxmox, "qemu/102", serial1="/dev/ttyS0")
+    configure(proxmox, "qemu/103", parallel0="/dev/parport0")
+    configure(proxmox, "qemu/106", cpu="x86-64-v2-AES")
+    protorail_jax.collect(**proxmox.run)
+    hosts, vms, _ = tables_of(proxmox.out)
+    vms = vms.set_index("unique_id").loc[[f"qemu/{number}" for number in (100, 101, 102, 103, 106)]]
+    assert list(vms["tied_by"]) == ["", "no other host can run it", *["a device of its host"] * 2, ""]
+    in_group = hosts["groups"].str.contains(vms.loc["qemu/100", "allowed_hosts"])
+    assert list(hosts.index[in_group]) == ["pve1", "pve3"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_reused_vmid_starts_a_new_history(proxmox, tmp_path):
+    configure(proxmox, "qemu/102", smbios1="uuid=old", meta="ctime=1")
+    configure(proxmox, "lxc/200", net0="name=eth0,hwaddr=AA:01")
+    protorail_jax.collect(**proxmox.run)
+    for day in sorted((proxmox.out / "usage").iterdir())[-2:]:  # so that the last run is over a day ago
+        day.unlink()
+    _, vms, before = tables_of(proxmox.out)
+    vms.assign(pinned=pd.Series("yes", ["dmz", "db-2"])).to_csv(proxmox.out / "vms.csv")
+    created = int(time.time()) - 3600
+    configure(proxmox, "qemu/102", smbios1="uuid=new", meta=f"creation-qemu=9.0,ctime={created}")
+    configure(proxmox, "lxc/200", net0="name=eth0,hwaddr=AA:02")
+    protorail_jax.collect(**proxmox.run)
+    proxmox.server.failing = "nodes/pve1/qemu/102/config", None  # a mark that cannot be read is no new one
+    protorail_jax.collect(**proxmox.run)
+
+    _, vms, usage = tables_of(proxmox.out)
+    assert list(vms.loc["dmz", ["unique_id", "pinned"]]) == ["qemu/102", ""]
+    assert vms.loc["db-2", "pinned"] == "yes"
+    times = dict(list(usage.groupby("unique_id", observed=True)["timestamp"]))
+    assert len(times["qemu/102@old"]) == (before["vm_id"] == "dmz").sum()
+    assert set(usage["unique_id"][usage["vm_id"] == "dmz"]) == {"qemu/102@new"}
+    assert 0 <= times["qemu/102@new"].min().timestamp() - created < 300
+    assert times["lxc/200@aa:01"].max() < times["lxc/200@aa:02"].min()
+    plan = protorail_jax.plan(estate=proxmox.out, allow="all")
+    assert set(plan.placement["vm_id"]) <= set(vms.index)
+
+
+@pytest.mark.parametrize("timeframe", ["week", "month"])
+def test_a_history_that_fails_in_part_is_read_whole_by_the_next_run(proxmox, timeframe):
+    proxmox.server.failing = "nodes/pve1/qemu/102/rrddata", timeframe
+    with pytest.warns(UserWarning, match="Could not read the history of these guests: dmz"):
+        protorail_jax.collect(**proxmox.run)
+    assert "dmz" not in set(tables_of(proxmox.out)[2]["vm_id"])
+    proxmox.server.failing = None
+    protorail_jax.collect(**proxmox.run)
+    times = tables_of(proxmox.out)[2].query("vm_id == 'dmz'")["timestamp"]
+    assert times.max() - times.min() > pd.Timedelta(days=27.9)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_users_values_survive_and_the_platforms_old_rules_do_not(proxmox):
+    def collected(version):  # only version 9 has a rule that keeps guests apart
+        proxmox.server.version = version
+        protorail_jax.collect(**proxmox.run)
+        return tables_of(proxmox.out)[:2]
+
+    hosts, vms = collected(9)
+    own = {"core_mhz": "2600", "note": ["-5", "+1,5", "-5+A1", "=A1"], "=1+1": "x"}
+    own |= {"speed": "1.5", "reserved_memory_gb": "8", "maintenance": ["", "", "yes", ""]}
+    hosts.assign(**own).to_csv(proxmox.out / "hosts.csv")
+    vms.assign(affinity="mine", pinned=pd.Series("yes", ["dmz"])).to_csv(proxmox.out / "vms.csv")
+    for _ in range(2):
+        hosts, vms = collected(8)
+        assert set(hosts["core_mhz"]) == {"2600"} and set(hosts["'=1+1"]) == {"x"}
+        assert list(hosts["note"]) == ["-5", "+1,5", "'-5+A1", "'=A1"]
+        assert set(vms["affinity"]) == {"mine"} and set(vms["anti_affinity"]) == {""}
+    vms.assign(affinity="", anti_affinity=["mine"] + [""] * 10).to_csv(proxmox.out / "vms.csv")
+    plan = protorail_jax.plan(estate=proxmox.out, allow="all")
+    assert vms.loc["dmz", "pinned"] == "yes" and "dmz" not in set(plan.moves["vm_id"])
+    assert plan.hosts["state"].iloc[2] == "maintenance"
+    with pytest.warns(UserWarning, match="now fills the column anti_affinity of vms.csv"):
+        assert set(collected(9)[1]["anti_affinity"]) == {"", "apart"}

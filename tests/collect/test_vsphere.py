@@ -170,6 +170,68 @@ def test_a_vm_may_run_only_where_its_datastores_are(vcenter, tmp_path):
     assert f"No other host can run {VMS[0]!r}" in " ".join(plan.summary["warnings"])
 
 
+def alter(monkeypatch, change):
+    """For what the simulator cannot be set to: `change` edits each object's properties as they are read."""
+    from protorail_jax.telemetry.collect.vsphere import VCenter
+
+    def objects(self, read=VCenter._objects):
+        for ref, facts in read(self):
+            change(ref, facts)
+            yield ref, facts
+
+    monkeypatch.setattr(VCenter, "_objects", objects)
+
+
+@pytest.mark.parametrize("evc_mode", [None, "intel-skylake"])
+def test_without_evc_a_running_vm_keeps_its_cpu_model(vcenter, monkeypatch, evc_mode):
+    def change(_, facts):
+        if facts.get("name") in HOSTS:
+            facts["summary.currentEVCModeKey"] = evc_mode
+            facts["summary.hardware"].cpuModel = "older" if facts["name"] in HOSTS[:2] else "newer"
+
+    alter(monkeypatch, change)
+    vcenter.vms[VMS[0]].RelocateVM_Task(vim.vm.RelocateSpec(host=vcenter.hosts[HOSTS[0]]))
+    vcenter.vms[VMS[1]].PowerOffVM_Task()
+    protorail_jax.collect(**vcenter.run)
+    hosts, vms, _ = tables_of(vcenter.out)
+    running, stopped = vms.loc[VMS[:2], "allowed_hosts"]
+    assert stopped == "" and set(vms["movable"]) == {"yes"}
+    assert running == "" if evc_mode else list(hosts.index[hosts["groups"] == running]) == HOSTS[:2]
+
+
+def test_a_vm_on_the_own_datastore_of_a_host_that_is_down_stays(vcenter, monkeypatch, tmp_path):
+    host = vcenter.hosts[HOSTS[1]]
+    local = host.configManager.datastoreSystem.CreateLocalDatastore("local", str(tmp_path))
+    vcenter.vms[VMS[0]].RelocateVM_Task(vim.vm.RelocateSpec(host=host, datastore=local))
+    vcenter.vms[VMS[1]].RelocateVM_Task(vim.vm.RelocateSpec(host=host))
+
+    def change(ref, facts):
+        if ref._moId == host._moId:
+            facts["runtime.connectionState"] = "notResponding"
+        if ref._moId == local._moId:
+            facts["host"] = [
+                vim.Datastore.HostMount(key=host, mountInfo=vim.host.MountInfo(accessible=False))
+            ]
+
+    alter(monkeypatch, change)
+    protorail_jax.collect(**vcenter.run)
+    hosts, vms, _ = tables_of(vcenter.out)
+    assert list(vms.loc[VMS[:2], "movable"]) == ["no", "yes"]
+    assert vms.loc[VMS[0], "tied_by"] == "no host that is up can run it"
+    assert list(hosts.index[hosts["groups"] == vms.loc[VMS[0], "allowed_hosts"]]) == [HOSTS[1]]
+    placement = protorail_jax.plan(estate=vcenter.out, allow="all").placement.set_index("vm_id")["host"]
+    assert placement[VMS[0]] == HOSTS[1]
+
+
+def test_names_that_differ_only_in_outer_spaces_are_told_apart(vcenter):
+    vms = [vcenter.vms[name] for name in VMS[:3]]
+    for vm, name in zip(vms, ("app", "app ", " db"), strict=True):
+        vm.Rename_Task(name)
+    protorail_jax.collect(**vcenter.run)
+    planned = set(protorail_jax.plan(estate=vcenter.out).placement["vm_id"])
+    assert planned >= {f"app ({vms[0]._moId})", f"app ({vms[1]._moId})", "db"}
+
+
 def test_the_history_is_the_finest_on_offer_in_batches_within_the_limit(vcenter):
     vcenter.set("config.vpxd.stats.maxQueryMetrics", "18")
     protorail_jax.collect(**vcenter.run)

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from protorail_jax.core import files
 from protorail_jax.telemetry import sources, tidy
-from protorail_jax.telemetry.collect.records import longer_id
+from protorail_jax.telemetry.collect.records import history_id, longer_id
 from protorail_jax.telemetry.samples import FINE_MINUTES
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -43,18 +43,28 @@ class History:
     """The samples in `folder`. `vms` is today's vms.csv, whose ids replace those of VMs since renamed."""
 
     def __init__(self, folder: Path, vms: pd.DataFrame) -> None:
-        self._folder, self._vms = folder, vms.set_index("unique_id")
-        self._ids: Mapping[str, str] = self._vms["vm_id"].to_dict()
-        self._taken = set(self._ids.values())
-        self._misnamed: set[str] = set()  # names of files
-        self.ends: dict[str, int] = {}  # by unique id: the second at which its last sample ends
+        self._folder = folder
+        self.ends: dict[str, int] = {}  # by `history_id`: the second at which its last sample ends
+        stored = {}  # by the name of a file: each history id in it, with the VM's name
         for path in sorted(folder.glob(DAY_FILES)):
             rows = _read(path, ["vm_id", "unique_id", "timestamp", "sample_minutes"])
             rows["end"] = _seconds(rows) + _row_seconds(rows)
             ends = rows.groupby(["unique_id", "vm_id"], observed=True)["end"].max()
             self.ends |= {unique_id: int(end) for (unique_id, _), end in ends.items()}
-            if any(self._id(*names) != names[1] for names in ends.index):
-                self._misnamed.add(path.name)
+            stored[path.name] = ends.index
+        # A VM whose mark could not be read, as on a host that is down, is the last that had its id.
+        last = {key.partition("@")[0]: key for key in sorted(self.ends, key=self.ends.__getitem__)}
+        keys = [
+            history_id(unique_id, mark) if mark else last.get(unique_id, unique_id)
+            for unique_id, mark in zip(vms["unique_id"], vms["creation_mark"], strict=True)
+        ]
+        self._vms = vms.set_axis(keys)
+        self._ids: Mapping[str, str] = self._vms["vm_id"].to_dict()
+        # A plan finds a VM's samples under any of these three names.
+        self._taken = {*vms["vm_id"], *vms["unique_id"], *map(longer_id, vms["vm_id"], vms["unique_id"])}
+        self._misnamed = {
+            file for file, names in stored.items() if any(self._id(key, old) != old for key, old in names)
+        }
 
     def _id(self, unique_id: str, stored: str) -> str:
         """A VM that is gone gives its name up to one that has it now."""

@@ -21,6 +21,7 @@ from protorail_jax.telemetry.collect.records import (
     Host,
     Inventory,
     Vm,
+    history_id,
     unread,
 )
 from protorail_jax.telemetry.formats.documents import Json
@@ -32,13 +33,15 @@ _NEEDED = {"/nodes": "Sys.Audit", "/vms": "VM.Audit", "/storage": "Datastore.Aud
 _LONGEST_MINUTES = 180  # maxima over longer times add up to far more than a host ever carried
 _BATCH_GUESTS = 100
 _DISK = re.compile(r"(ide|sata|scsi|virtio|efidisk|tpmstate|unused|mp)\d+|rootfs")
-_DEVICE = re.compile(r"(hostpci|usb|dev|virtiofs)\d+")
+_DEVICE = re.compile(r"(hostpci|usb|dev|virtiofs|serial|parallel)\d+")
 
 
 @contextlib.contextmanager
 def connected(options: SourceOptions) -> Iterator["Cluster"]:
     name, secret = access.account(("PROXMOX_USER", "PROXMOX_PASSWORD"))
     user, _, token = name.partition("!")
+    if token and max(map(ord, name + secret)) > 0xFF:  # they go into a header, which is Latin-1
+        raise InputError("The API token's name or secret holds a character that no token has; copy it again.")
     login = {"token_name": token, "token_value": secret} if token else {"password": secret}
     try:
         api = ProxmoxAPI(
@@ -49,7 +52,10 @@ def connected(options: SourceOptions) -> Iterator["Cluster"]:
             **login,
         )
         yield Cluster(api, options)
-    except AuthenticationError:
+    except AuthenticationError as error:
+        # proxmoxer raises it for any failed login, even a proxy's 502, and has the status only in its text.
+        if (code := re.search(r"code: (\d+)$", str(error))) and code[1] != "401":
+            raise access.failure(options, ConnectionError(f"HTTP {code[1]} at the login")) from None
         raise access.wrong_password(options) from None
     except (ResourceException, requests.RequestException) as error:
         status = getattr(error, "status_code", None)
@@ -61,6 +67,8 @@ class Cluster:
         self.notices: list[Notice] = []
         self._api, self._options = api, options
         self._measured: list[Vm] = []
+        self._created: dict[str, int] = {}  # by unique id: the second, or 0 if it is not known
+        self._cpu_models: dict[str, str] = {}  # by node
 
     def _of_guest(self, vm: Vm, what: str, **parameters: str) -> Any:
         """None if the guest has left its node since it was listed, or never had a history."""
@@ -99,6 +107,10 @@ class Cluster:
             progress(number / len(vms))
             if vm.host in online and (config := self._of_guest(vm, "config")):
                 _add_ties(vm, config, storages, bridges)
+                if vm.state != "stopped" and _shows_cpu_of_host(config):
+                    models = self._cpu_models
+                    vm.needs(node for node in models if models[node] == models[vm.host])
+                vm.creation_mark, self._created[vm.unique_id] = _creation(config)
                 self._measured += [vm] * (not vm.role)
             else:
                 vm.tied_by = "its settings could not be read"
@@ -115,6 +127,7 @@ class Cluster:
         if node.get("status") == "online":
             status = self._api.get(f"nodes/{host.host}/status")
             cpu = status["cpuinfo"]
+            self._cpu_models[host.host] = cpu.get("model", "")
             # Its `mhz` is one core's clock at this moment, and says nothing of the node's speed.
             host.cores, host.sockets = cpu["cores"], cpu["sockets"]
             host.threads_per_core = max(cpu["cpus"] // cpu["cores"], 1)
@@ -152,26 +165,65 @@ class Cluster:
 
     def usage(self, since: Mapping[str, int], progress: Progress) -> Iterator[pd.DataFrame]:
         oldest, failed = int(time.time()) - HISTORY_SECONDS, []
+        ends = collections.defaultdict[str, dict[str, int]](dict)  # by VMID, for each guest that has had it
+        for key, end in since.items():
+            ends[_vmid(key)][key] = end
         for at in range(0, len(self._measured), _BATCH_GUESTS):
             parts = []
             for number, vm in enumerate(self._measured[at : at + _BATCH_GUESTS], at):
                 progress(number / len(self._measured))
-                start = max(oldest, since.get(vm.unique_id, 0))
-                for timeframe in ("day", "week", "month"):  # ever coarser, until one reaches back to `start`
-                    if not (points := self._of_guest(vm, "rrddata", timeframe=timeframe, cf="MAX")):
-                        failed += [vm.vm_id] * (timeframe == "day" and vm.state == "running")
-                        break
-                    samples = history(points).assign(unique_id=vm.unique_id)
-                    minutes = samples["sample_minutes"]
-                    parts.append(
-                        samples[(samples["seconds"] + 60 * minutes > start) & (minutes <= _LONGEST_MINUTES)]
-                    )
-                    if points[0]["time"] <= start + SLOT_SECONDS:
-                        break
+                key = history_id(vm.unique_id, vm.creation_mark)
+                # Proxmox keeps its history by VMID, so the older part may be of a destroyed guest.
+                of_others = [end for other, end in ends[_vmid(key)].items() if other != key]
+                born = max([self._created[vm.unique_id], *of_others])
+                if (found := self._history(vm, max(oldest, born, since.get(key, 0)))) is None:
+                    failed.append(vm.vm_id)
+                parts += [part[part["seconds"] >= born].assign(unique_id=key) for part in found or ()]
             if parts:
                 yield pd.concat(parts)
         self.notices += unread("the history of these guests", failed)
         progress(1)
+
+    def _history(self, vm: Vm, start: int) -> list[pd.DataFrame] | None:
+        """None if any request fails. The next run starts after the last sample, and would leave a hole."""
+        parts = []
+        for timeframe in ("day", "week", "month"):  # ever coarser, until one reaches back to `start`
+            points = self._of_guest(vm, "rrddata", timeframe=timeframe, cf="MAX")
+            if not points and timeframe == "day":
+                return None if vm.state == "running" else []  # it may never have run
+            if points is None:
+                return None
+            if not points:
+                break
+            samples = history(points)
+            minutes = samples["sample_minutes"]
+            parts.append(samples[(samples["seconds"] + 60 * minutes > start) & (minutes <= _LONGEST_MINUTES)])
+            if points[0]["time"] <= start + SLOT_SECONDS:
+                break
+        return parts
+
+
+def _vmid(key: str) -> str:
+    """The number in a `history_id`. VMs and containers draw on the same numbers."""
+    return key.partition("@")[0].partition("/")[2]
+
+
+def _settings(value: object) -> dict[str, str]:
+    return dict(part.split("=", 1) for part in str(value).split(",") if "=" in part)
+
+
+def _creation(config: Json) -> tuple[str, int]:
+    """A mark that the next guest with this VMID will not have, and the second of its creation, or 0.
+
+    The UUID comes first, since a clone gets a new one. A container has only its generated MAC address.
+    """
+    created = _settings(config.get("meta")).get("ctime", "")
+    uuid, address = _settings(config.get("smbios1")).get("uuid"), _settings(config.get("net0")).get("hwaddr")
+    return (uuid or created or address or "none").lower(), int(created) if created.isdecimal() else 0
+
+
+def _shows_cpu_of_host(config: Json) -> bool:
+    return any(part.removeprefix("cputype=") in ("host", "max") for part in config.get("cpu", "").split(","))
 
 
 def _at_colon(text: str) -> tuple[str, str, str]:
@@ -194,8 +246,7 @@ def _vm(guest: Json) -> Vm:
 def _add_ties(vm: Vm, config: Json, storages: dict[str, set[str]], bridges: dict[str, set[str]]) -> None:
     """`storages` has the nodes of each shared storage, and `bridges` those of each bridge."""
     for key, value in config.items():
-        parts = str(value).split(",")
-        settings = dict(part.split("=", 1) for part in parts if "=" in part)
+        parts, settings = str(value).split(","), _settings(value)
         volume = next(
             (part for part in parts if "=" not in part), settings.get("file", settings.get("volume"))
         )
@@ -206,7 +257,7 @@ def _add_ties(vm: Vm, config: Json, storages: dict[str, set[str]], bridges: dict
             elif "cloudinit" not in str(volume):  # which is made anew on the target
                 vm.tied_by = "a local disk"
                 vm.needs({vm.host})
-        elif _DEVICE.fullmatch(key) and "spice" not in (volume, settings.get("host")):
+        elif _DEVICE.fullmatch(key) and value != "socket" and "spice" not in (volume, settings.get("host")):
             vm.tied_by = "a device of its host"
         elif re.fullmatch(r"net\d+", key) and "bridge" in settings:
             vm.needs(bridges[settings["bridge"]])

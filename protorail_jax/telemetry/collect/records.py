@@ -43,6 +43,7 @@ class Vm:
     state: str  # running, stopped, suspended or paused
     role: str = ""  # or agent, template or placeholder
     tied_by: str = ""  # why it cannot migrate; empty if it can
+    creation_mark: str = ""  # tells VMs apart where the platform gives an id out again; empty if unknown
     reserved_mhz: float | None = None
     reserved_cores: float | None = None
     reserved_memory_gb: float | None = None
@@ -50,6 +51,9 @@ class Vm:
     affinity: list[str] = dataclasses.field(default_factory=list)
     must_run_on: list[set[str]] = dataclasses.field(default_factory=list)  # hosts, for each requirement
     should_run_on: list[set[str]] = dataclasses.field(default_factory=list)  # likewise, for each preference
+
+    def __post_init__(self) -> None:
+        self.vm_id = self.vm_id.strip() or self.unique_id  # as every reader of the tables will see it
 
     def needs(self, reached_by: Iterable[str]) -> None:
         """Notes a datastore or a network. One that its own host lacks is plainly not needed to run."""
@@ -69,10 +73,11 @@ class Platform(Protocol):
     def inventory(self, progress: Progress) -> Inventory: ...
 
     def usage(self, since: Mapping[str, int], progress: Progress) -> Iterator[pd.DataFrame]:
-        """Samples of the inventory's VMs, from about the second that `since` has for each unique id.
+        """Samples of the inventory's VMs, from about the second that `since` has for each `history_id`.
 
-        The columns are `unique_id`, `seconds` (the sample's start, since 1970), `sample_minutes` (its
-        length), and any of the measures of `history.SCHEMA`. Sizes and hosts default to today's.
+        The columns are `unique_id` (a `history_id`), `seconds` (the sample's start, since 1970),
+        `sample_minutes` (its length), and any of the measures of `history.SCHEMA`. Sizes and hosts default
+        to today's.
         """
 
 
@@ -110,6 +115,11 @@ def longer_id(name: str, unique_id: str) -> str:
     return f"{name} ({unique_id})"
 
 
+def history_id(unique_id: str, creation_mark: str) -> str:
+    """What a VM's samples are stored under. No other VM ever has it."""
+    return f"{unique_id}@{creation_mark}" if creation_mark else unique_id
+
+
 def _group_name(name: str) -> str:
     """Without the two marks that separate groups."""
     return name.replace("%", "%25").replace(",", "%2C").replace(";", "%3B")
@@ -119,6 +129,8 @@ def _allowed(vm: Vm, peers: set[str]) -> tuple[frozenset[str], str]:
     """The hosts that the VM may run on, or none if it may run on all its `peers`; and what ties it."""
     allowed, tied_by = peers.intersection(*vm.must_run_on), vm.tied_by
     if vm.host not in peers:  # its host is down, so the plan has to find it another
+        if vm.host and vm.must_run_on and not allowed:
+            return frozenset({vm.host}), "no host that is up can run it"
         return frozenset(() if allowed == peers else allowed), ""
     if vm.must_run_on and not allowed:
         allowed, tied_by = {vm.host}, tied_by or "no host meets all its rules"

@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import http.client
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from xml.parsers.expat import ExpatError
 
@@ -45,7 +45,8 @@ _PROPERTIES = {
     vim.Network: ["host"],
     vim.HostSystem: [
         *("name", "parent", "vm", "datastore", "network", "summary.hardware", "config.hyperThread"),
-        *("summary.quickStats.overallCpuUsage", *(f"runtime.{name}" for name in _HOST_STATE)),
+        *("summary.currentEVCModeKey", "summary.quickStats.overallCpuUsage"),
+        *(f"runtime.{name}" for name in _HOST_STATE),
     ],
     vim.VirtualMachine: [
         *("name", "datastore", "network", "runtime.host", "runtime.powerState", "runtime.connectionState"),
@@ -116,6 +117,7 @@ class VCenter:
         vms = {
             ref: _vm(ref, found[ref], hosts, reach) for ref in found if isinstance(ref, vim.VirtualMachine)
         }
+        _add_cpu_ties(found, hosts, vms.values())
         for ref in filter(lambda ref: isinstance(ref, vim.ClusterComputeResource), found):
             scope = f"{_datacenter(ref, found)}/{_name(found[ref])}"
             _add_rules(found[ref].get("configurationEx"), scope, hosts, vms)
@@ -241,9 +243,24 @@ def _reach(found: dict[Any, Properties], hosts: dict[Any, Host]) -> dict[Any, se
         if isinstance(ref, vim.Network):
             reach[ref] |= {hosts[each].host for each in facts.get("host", ()) if each in hosts}
         for mount in facts.get("host", ()) if isinstance(ref, vim.Datastore) else ():
-            if False in (mount.mountInfo.mounted, mount.mountInfo.accessible) and mount.key in hosts:
+            # A host that is down reaches nothing, but its VMs still need their datastores.
+            is_connected = mount.key in hosts and hosts[mount.key].state != "down"
+            if is_connected and False in (mount.mountInfo.mounted, mount.mountInfo.accessible):
                 reach[ref].discard(hosts[mount.key].host)
     return reach
+
+
+def _add_cpu_ties(found: dict[Any, Properties], hosts: dict[Any, Host], vms: Iterable[Vm]) -> None:
+    """A running VM cannot change its CPU. A cluster's EVC mode makes all its hosts show the same one."""
+    by_cpu, alike = collections.defaultdict[object, set[str]](set), {}
+    for ref, host in hosts.items():
+        if host.state != "down":  # else its VMs start anew, on any CPU
+            model = getattr(found[ref].get("summary.hardware"), "cpuModel", None)
+            alike[host.host] = by_cpu[found[ref].get("summary.currentEVCModeKey") or model]
+            alike[host.host].add(host.host)
+    for vm in vms:
+        if vm.state != "stopped":
+            vm.needs(alike.get(vm.host, ()))
 
 
 def _vm(ref: Any, facts: Properties, hosts: dict[Any, Host], reach: dict[Any, set[str]]) -> Vm:
