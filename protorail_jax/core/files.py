@@ -58,6 +58,9 @@ def check_outputs(paths: Iterable[Path], inputs: Iterable[str | os.PathLike[str]
         check_output_folder(path.parent)
         if path.is_dir():
             raise InputError(f"{path} is a folder, but a file is to be written there; choose another --out.")
+        leads_to_stream = path.is_symlink() and path.readlink().parent.name == "fd"  # as /dev/stdout does
+        if leads_to_stream or (path.exists() and not path.is_file()):
+            raise InputError(f"{path} is a device or a pipe, which writing would replace; name a file.")
         place = path.resolve()
         if place in taken or (path.exists() and taken.intersection(place.parents)):
             raise InputError(f"{path} is an input or another output, and would be lost; choose another name.")

@@ -28,6 +28,7 @@ class Calibrated(NamedTuple):
     met: np.ndarray  # [S] bool: some caution kept the budget on the calibration hours
     host_hours: float  # that the calibration rests on, for one seed
     margin_cost: Any = 0.0  # [S] the share of hosts added to those that would just have kept the budget
+    never_hot: Any = False  # [S] even the least caution kept the budget
 
     @property
     def caution_range(self) -> tuple[float, float]:
@@ -132,9 +133,9 @@ def _calibrated(grid: np.ndarray, counts: _Counts, risk: float) -> Calibrated:
         frontier.calibrate(grid, hot, host_hours, risk, counts.hours, counts.distinct)
         for hot, host_hours in zip(counts.hot, counts.host_hours, strict=True)
     ]
-    caution, met, cost = map(np.array, zip(*by_seed, strict=True))
+    caution, met, *rest = map(np.array, zip(*by_seed, strict=True))
     host_hours = counts.distinct * counts.host_hours.sum(axis=1).mean(axis=0)
-    return Calibrated(None, grid, caution, met, float(np.interp(caution.mean(), grid, host_hours)), cost)
+    return Calibrated(None, grid, caution, met, float(np.interp(caution.mean(), grid, host_hours)), *rest)
 
 
 def _calibrate(

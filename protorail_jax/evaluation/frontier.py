@@ -24,6 +24,7 @@ class Calibration(NamedTuple):
     caution: float
     met: bool  # False: even the most caution passed the budget on the calibration hours
     margin_cost: float = 0.0  # the share of hosts added to those that would just have kept the budget
+    never_hot: bool = False  # even the least caution kept the budget
 
 
 def caution_grid(policy: Policy, site: SiteOptions) -> np.ndarray:
@@ -98,7 +99,7 @@ def calibrate(
     shortfall = max(LEAST_EXPECTED / (risk * distinct * hosts(aimed)), LEAST_HOURS / hours, 1)
     caution = float(min(max(aimed * shortfall**SHORTFALL_POWER, free), cautions[-1]))
     cost = max(hosts(caution) / hosts(least_caution(cautions, all_hot, all_hours, risk)) - 1, 0.0)
-    return Calibration(caution, bool(monotone(all_hot / all_hours)[-1] <= risk), cost)
+    return Calibration(caution, bool(monotone(all_hot / all_hours)[-1] <= risk), cost, aimed <= cautions[0])
 
 
 def unbeaten(hosts: np.ndarray, hot_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -46,6 +46,8 @@ def _recommendation(
     track: Tracker,
 ) -> Recommendation:
     changes = {name: value for name, value in vars(settings.site).items() if value is not None}
+    if (platform := settings.platform.platform) and platform != model.platform:
+        changes = PLATFORM_TERMS[platform] | changes
     site = dataclasses.replace(model.site, **changes)
     settings.current.rate(site)  # refuses a ratio that is out of range
     given = settings.output.previous if previous_table is None else previous_table
@@ -70,7 +72,7 @@ def _recommendation(
         warnings.append(
             Notice("The model was trained on hours that recalibrated it, which flatters it; prefer `train`.")
         )
-    model = dataclasses.replace(model, platform=settings.platform.platform or model.platform)
+    model = dataclasses.replace(model, platform=platform or model.platform)
     seen = caution.seen_since(previous, start, model, settings.caution, settings.data)
     warnings += caution.warnings_of(seen, model, previous)
     in_force = caution.in_force(model, previous, start, seen)
@@ -80,7 +82,8 @@ def _recommendation(
         warnings += safety.of_platform(model, form, _train_command(model, settings, trace.source))
     rates = result.table.copy()
     # Not last, since a file that was cut short is known by the end of its last row.
-    rates.insert(list(rates).index("row_count"), "unsafe", " ".join(causes_of(warnings)))
+    for column, notices in ("unsafe", warnings), ("unaccepted", settings.safety.blocking(warnings)):
+        rates.insert(list(rates).index("row_count"), column, " ".join(causes_of(notices)))
     return dataclasses.replace(result, table=rates, warnings=warnings, seen=seen, sizes=sizes)
 
 

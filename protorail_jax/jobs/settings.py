@@ -67,7 +67,8 @@ class JobSettings:
         for name in flags.keys() - defaults.keys():
             hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, defaults, 1))
             raise InputError(f"{name} is not an option of this function.{hint}")
-        flags = {**PLATFORM_TERMS.get(flags.get("platform") or "", {}), **flags}
+        if SiteOptions in cls.records().values():  # otherwise the terms are the model's
+            flags = {**PLATFORM_TERMS.get(flags.get("platform") or "", {}), **flags}
 
         def record(kind: type[Options]) -> Options:
             own = [field.name for field in dataclasses.fields(kind) if field.name in flags]

@@ -30,7 +30,21 @@ _WORDS = {"down": "-1", "bad": "-1", "up": "1", "good": "1"}
 # A header such as "Start Date" or "valid_to" is one of these words, and perhaps some of the fillers.
 _LIMITS = {
     "from": ("from", "since", "start", "starts", "begin", "begins", "first"),
-    "until": ("until", "till", "to", "through", "end", "ends", "stop", "expires", "expiry", "expiration"),
+    "until": (
+        "until",
+        "till",
+        "to",
+        "through",
+        "end",
+        "ends",
+        "stop",
+        "expire",
+        "expires",
+        "expiry",
+        "expiration",
+        "deadline",
+        "last",
+    ),
 }
 _FILLERS = re.compile("date|time|day|valid|effective|utc|_at$|_on$|_")
 
@@ -62,8 +76,11 @@ def _moments(texts: pd.Series, path: str, options: DataOptions, whole_day: bool)
 
 def _holds_dates(texts: pd.Series) -> bool:
     texts = texts[texts != ""]
-    spelled = texts[texts.str.contains(r"\d[-/. ]\w+[-/., ]+\d|^[12]\d{7}(?:\d\d)?$")]
+    spelled = texts[
+        texts.str.contains(r"\d[-/. ]\w+[-/., ]+\d|[a-zA-Z]\.? \d\d?,? \d{4}|^[12]\d{7}(?:\d\d)?$")
+    ]
     dated = pd.to_datetime(spelled, errors="coerce", format="mixed", utc=True).notna() | spelled.str.isdigit()
+    dated |= spelled.str.count(r"\d{4}-\d\d-\d\d") == 2  # a period
     return 2 * dated.sum() > len(texts)
 
 

@@ -67,6 +67,8 @@ def scripts(
         hosts: the rows of hosts.csv.
         platform: one of PLATFORMS, or None for all.
     """
+    if moves.empty:
+        return {}
     moves = moves[~moves["vm_id"].map(vms["host"]).isin(["", *hosts["host"][hosts["role"] == "down"]])]
     clusters, several = list(moves["cluster"].unique()), vms["cluster"].nunique() > 1
     labels = [re.sub(r"[^\w-]+", "_", name.casefold())[:_MOST_NAME_LETTERS] or "_" for name in clusters]

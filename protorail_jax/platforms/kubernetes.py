@@ -195,7 +195,7 @@ def with_absent(recommendation: Recommendation) -> pd.DataFrame:
             "previous_vcpus": previous.vcpus,
             "size_confirmed": previous.size_confirmed,
             "absent_since": since,
-            **first[["caution", "valid_from", "valid_until", "model", "synthetic", "unsafe"]],
+            **first[["caution", "valid_from", "valid_until", "model", "synthetic", "unsafe", "unaccepted"]],
         },
         index=gone[age < _KEPT_ABSENT],
     )

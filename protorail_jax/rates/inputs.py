@@ -36,6 +36,9 @@ class Previous(NamedTuple):
     size_confirmed: pd.Series
     table: pd.DataFrame  # as it was read, by vm_id
 
+    def left_unaccepted(self, cause: str) -> bool:
+        return bool(_texts(self.table, "unaccepted").str.contains(cause).any())
+
     def hours_until(self, moment: np.datetime64) -> int | None:
         """0 for a retry, which has no newer data."""
         return None if self.start is None else max(int((moment - self.start) // np.timedelta64(1, "h")), 0)

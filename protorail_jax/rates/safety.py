@@ -127,7 +127,8 @@ def of_vms(
         ran = pd.Index(trace.vm_ids)[trace.fleet.live[:, : max(hour, 0)][:, -1:].any(axis=1)]
         compare(ran.intersection(rated), previous.rate.index, "that ran then are not in --previous")
     # Against --previous a loss is named once, and not again after it was accepted.
-    if len(rated) < (usual := _usual_count(trace)) * (0.5 if previous else 1 - MOST_MISSING):
+    accepted = previous is not None and not previous.left_unaccepted("missing_vms")
+    if len(rated) < (usual := _usual_count(trace)) * (0.5 if accepted else 1 - MOST_MISSING):
         last, hours = trace.vm_ids[trace.fleet.live[:, -1].argmax()], trace.fleet.live.shape[1]
         found.append(
             f"about {usual:,.0f} usually run, and {len(rated):,} have a row in the data's last day. It ends "

@@ -32,6 +32,7 @@ class Caution(NamedTuple):
     budget_met: bool  # on the calibration hours
     host_hours: float  # that the calibration rests on
     margin_cost: float | None = None  # the share of hosts that it added for doubt; older formats added none
+    never_hot: bool = False  # even the least caution kept the budget
 
 
 class Origin(NamedTuple):
@@ -105,7 +106,7 @@ class Model:
                 f"No multiple of the rates of {self.name} kept the budget in calibration, so every VM "
                 f"reserves at least {floor:.0%} of its request. `backtest` may show a leaner policy."
             )
-        elif caution.value <= caution.least:
+        elif caution.never_hot or caution.value <= caution.least:
             caveats.append(
                 "Even the least caution kept the budget in calibration, so those hours do not show where "
                 "risk begins. That happens when memory fills the hosts. Check with `backtest` before you "
@@ -143,8 +144,11 @@ def end_of(trace: Trace) -> np.datetime64:
 def caution_of(calibrated: Calibrated, index: int = 0) -> Caution:
     """Of the seed at `index`."""
     value, met = float(calibrated.caution[index]), bool(calibrated.met[index])
-    cost = float(np.broadcast_to(calibrated.margin_cost, calibrated.caution.shape)[index])
-    return Caution(value, *calibrated.caution_range, met, float(calibrated.host_hours), cost)
+    cost, never_hot = (
+        np.broadcast_to(each, calibrated.caution.shape)[index].item()
+        for each in (calibrated.margin_cost, calibrated.never_hot)
+    )
+    return Caution(value, *calibrated.caution_range, met, float(calibrated.host_hours), cost, never_hot)
 
 
 def check_deployable(name: str, policy: Policy) -> None:

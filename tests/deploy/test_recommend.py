@@ -171,9 +171,8 @@ def test_recalibration_follows_the_budget(trace, variant):
 
 def test_a_calibration_that_never_met_risk_is_called_out(table, model):
     assert not model.caveats()
-    least = dataclasses.replace(model, caution=model.caution._replace(value=model.caution.least))
     with pytest.warns(UserWarning, match="Even the least caution kept the budget"):
-        pr.recommend(table, least)
+        pr.train(table.assign(memory_gb=250), policy="vpa", risk=0.01)
 
 
 def test_the_flagfile_of_train_serves_recommend(protorail, table, saved, tmp_path):

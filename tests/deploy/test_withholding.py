@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import shlex
 
@@ -137,3 +138,23 @@ def test_a_container_that_was_absent_gets_its_size_back(table, model, tmp_path):
         assert "vm-01" not in set(rates["vm_id"]) and "vm-01" not in flags["out"].read_text()
     rates = pr.recommend(table, model, previous=previous, **flags).set_index("vm_id")
     assert rates["vcpus"]["vm-01"] == 8 and np.isfinite(rates["rate"]).all()
+
+
+def test_a_retry_does_not_accept_missing_vms(fresh, recent):
+    silent = fresh[~(fresh["vm_id"].between("vm-04", "vm-08") & last(fresh, 30))]
+    for allow, left in (((), {"missing_vms"}), ("missing_vms", set())):
+        first = pr.recommend(silent, recent, allow=allow)
+        assert causes(pr.recommend(silent, recent, previous=first)) == left
+
+
+def test_naming_the_models_own_platform_keeps_its_terms(fresh, recent):
+    own = dataclasses.replace(
+        recent, site=dataclasses.replace(KUBEVIRT, period_hours=168), platform="kubevirt"
+    )
+    pd.testing.assert_frame_equal(pr.recommend(fresh, own, platform="kubevirt"), pr.recommend(fresh, own))
+
+
+def test_an_output_that_is_no_file_is_refused_and_left(run, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.csv")
+    status, _, error = run(format="csv", out=pipe)
+    assert status == 2 and "a device or a pipe" in error and pipe.is_fifo()

@@ -45,13 +45,26 @@ def test_the_ways_to_write_it_agree(tmp_path, text, encoding):
     assert read(tmp_path, text, encoding) == ROWS
 
 
-@pytest.mark.parametrize("dates", ["Start Date,End Date", "valid_from,valid_to", "Begins,Expires On"])
+@pytest.mark.parametrize(
+    "dates", ["Start Date,End Date", "valid_from,valid_to", "Begins,Expires On", "First day,Deadline"]
+)
 def test_dates_are_read_under_their_usual_headers(tmp_path, dates):
     text = f"target,vote,note,{dates},owner\ndb-*,-1,month end,2026-03-30,2026-03-31,ops 2\nidle,0.5,,,,\n"
     assert read(tmp_path, text) == ROWS
 
 
-@pytest.mark.parametrize("date", ["2026-03-31", "31.03.2026", "31 March 2026", "3/31/26 10:00", "20260331"])
+@pytest.mark.parametrize(
+    "date",
+    [
+        "2026-03-31",
+        "31.03.2026",
+        "31 March 2026",
+        "3/31/26 10:00",
+        "20260331",
+        "Mar 5 2026",
+        "2026-03-01 to 2026-03-05",
+    ],
+)
 def test_dates_under_an_unknown_header_are_refused(tmp_path, date):
     with pytest.raises(InputError, match="'bis', which is not read"):
         read(tmp_path, f"target,vote,bis\ndb-*,2,{date}\nidle,1,\n")

@@ -235,7 +235,7 @@ def test_too_few_id_labels_are_refused_but_a_relabelled_vm_is_one(write):
         series = [
             {
                 "metric": {"vm": "web", "dc": dc},
-                "values": [[1773655200 + 3600 * hour, use] for hour in hours],
+                "values": [[1773655200 + 3600 * hour, "0" if 4 < hour < 8 else use] for hour in hours],
             }
             for dc, use, hours in zip(("east", "west"), ("0.2", "0.6"), spans, strict=True)
         ]

@@ -124,8 +124,9 @@ def check_own_labels(
                 continue
             lasting = np.ptp(shared) > _HANDOVER_SECONDS or len(shared) == max(len(values), len(others))
             alike = np.isclose(values[own], others[theirs], rtol=0.1, atol=0, equal_nan=True)
+            busy = (values[own] != 0) | (others[theirs] != 0)  # any two VMs are alike while both are idle
             differing = sorted({name for name, _ in labels.items() ^ other_labels.items()})
-            if lasting and differing and alike.mean() < 0.5:
+            if lasting and differing and 2 * alike[busy].sum() < busy.sum():
                 raise InputError(
                     f"Several series are named {identity.vm_id!r} at the same time, and differ in "
                     f"{', '.join(differing)}. If they are different VMs, add that to --id_labels; if they "
