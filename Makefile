@@ -4,15 +4,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PRODUCT := $(VENV)/.product
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test lint wheel benchmarks
+.PHONY: demo test test-slow lint wheel benchmarks
 
 demo: $(PRODUCT)
 	$(BIN)/protorail backtest --out=runs/demo
 	$(BIN)/protorail plan --out=runs/demo-plan
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import pytest
 from protorail_jax.cli import main
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def test_a_down_vote_raises_that_vms_rate_in_every_seed():

@@ -21,7 +21,7 @@ from protorail_jax import __version__
 from protorail_jax.cli import runtime
 from protorail_jax.cli.flags import put_first
 from protorail_jax.core.errors import InputError, UnsafeError
-from protorail_jax.core.text import printable
+from protorail_jax.core.text import printable, without_account, without_value
 
 COMMANDS = {
     "collect": "Read a vCenter, Proxmox or OpenStack into a folder for `plan`. It changes nothing there.",
@@ -44,20 +44,7 @@ def _fail(message: str, status: int = 2) -> NoReturn:
 
 class _Parser(argparse_flags.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _fail(f"{_without_account(message)}. See `{self.prog} --help`.")
-
-
-def _without_account(text: str) -> str:
-    """Up to the last @, since a password may hold any character."""
-    return re.sub(r"//.*@", "//...@", text, flags=re.DOTALL)
-
-
-def _without_value(word: str) -> str:
-    """An unknown word as it is safe to print: any value may be a password."""
-    if flag := re.match(r"--[\w-]+|-[a-zA-Z]", word):
-        return flag[0]
-    address = re.match(r"\w+://(\.\.\.@)?[\w.-]*", _without_account(word))
-    return address[0] if address else "(a value)"
+        _fail(f"{without_account(message)}. See `{self.prog} --help`.")
 
 
 def _with_home(word: str) -> str:
@@ -96,7 +83,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             command.set_defaults(execute=module.execute)
     flags, unknown = parser.parse_known_args(words)
     if unknown and "config_flags" not in flags:
-        parser.error(f"unrecognized arguments: {' '.join(map(_without_value, unknown))}")
+        parser.error(f"unrecognized arguments: {' '.join(map(without_value, unknown))}")
     flags.config_flags = unknown  # they are known only once the config has run
     return flags
 

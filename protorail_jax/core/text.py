@@ -1,6 +1,7 @@
 """Names, shares and counts as users see them."""
 
 import math
+import re
 from collections.abc import Iterable
 
 
@@ -25,3 +26,16 @@ def listed(names: Iterable[object], most: int = 4) -> str:
     """The first few in quotes, and the number of the others."""
     texts = [repr(str(name)) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def without_account(text: str) -> str:
+    """Up to the last @, since a password may hold any character."""
+    return re.sub(r"//.*@", "//...@", text, flags=re.DOTALL)
+
+
+def without_value(word: str) -> str:
+    """An unknown word as it is safe to print: any value may be a password."""
+    if flag := re.match(r"--[\w-]+|-[a-zA-Z]", word):
+        return flag[0]
+    address = re.match(r"\w+://(\.\.\.@)?[\w.-]*", without_account(word))
+    return address[0] if address else "(a value)"

@@ -10,6 +10,7 @@ from absl import flags
 
 from protorail_jax.core import sources
 from protorail_jax.core.errors import InputError
+from protorail_jax.core.text import without_value
 from protorail_jax.experiment.config import CONFIG_MODULE, Tables
 
 
@@ -27,9 +28,8 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
         raise InputError(str(error)) from None
     if unknown:
         own = "".join(f" The config's --{name}: {flag.help.rstrip('.')}." for name, flag in defined().items())
-        raise InputError(
-            f"unrecognized arguments: {' '.join(unknown)}. See `protorail experiment --help`.{own}"
-        )
+        shown = " ".join(map(without_value, unknown))
+        raise InputError(f"unrecognized arguments: {shown}. See `protorail experiment --help`.{own}")
     return {name: flag.value for name, flag in defined().items() if flag.present}
 
 

@@ -20,6 +20,7 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.learning.examples import Batch
 from protorail_jax.settings import ModelOptions, QueryOptions
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("sklearn")
 
 CONFIG = Path(__file__).resolve().parents[2] / "experiments" / "airline.py"

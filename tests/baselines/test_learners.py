@@ -23,6 +23,7 @@ from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
 from protorail_jax.model import LinearHead
 from protorail_jax.model.encoders import LstmEncoder, SummaryEncoder
 
+pytestmark = pytest.mark.slow
 TIMES, AGENTS = 12, 16
 NEED = np.tile(np.float32([0.2, 0.6]), (TIMES, AGENTS // 2))  # [T, E]: two kinds of agent
 SUMMARY = np.stack([np.sign(NEED - 0.4), np.ones_like(NEED)], axis=-1)

@@ -17,6 +17,7 @@ from prometheus_server import backfilled, counter, gauge
 
 import protorail_jax
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("openstack")
 SERVERS = {  # name, host, state, extra specs
     f"00000000-0000-4000-8000-00000000000{number}": server

@@ -15,7 +15,7 @@ import protorail_jax
 from protorail_jax.core import files
 
 vim = pytest.importorskip("pyVmomi").vim
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 HOSTS = [f"DC0_C0_H{number}" for number in range(4)]
 VMS = [f"DC0_C0_RP0_VM{number}" for number in range(8)]
 

@@ -12,6 +12,8 @@ from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import batching, replaying, sweep
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("placement", "packer"), [("repack", "best_fit"), ("sticky", "spread")])
 def test_they_give_the_same_replay_and_lower_for_cuda_and_tpu(monkeypatch, placement, packer):

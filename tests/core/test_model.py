@@ -18,6 +18,8 @@ from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
+
 
 def vm_encoder(name):
     return PrototypePolicy(PAPER, ModelOptions(encoder=name)).encoder

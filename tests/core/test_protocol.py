@@ -19,6 +19,7 @@ from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
 TRACE = synthetic_trace(vms=60, days=8)
 MODEL = ModelOptions(steps=20, batch_size=64)
 RISK = RiskOptions(risk=0.02, seeds=2)

@@ -12,7 +12,7 @@ import pytest
 
 import protorail_jax as pr
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 PARTS = pathlib.Path(pr.__file__).parents[1] / "examples" / "own_parts.py"
 SITE = {"placement": "repack", "host_cores": 32, "risk": 0.02, "control": False, "seeds": 1}
 

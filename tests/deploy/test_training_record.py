@@ -18,7 +18,7 @@ from protorail_jax.learning import trainer
 from protorail_jax.policy import Task
 
 FLAGS = {"steps": 40, "batch_size": 32, "host_cores": 32, "risk": 0.05}  # 4 chunks, and 2 in the refit
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture

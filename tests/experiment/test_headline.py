@@ -11,6 +11,7 @@ from protorail_jax.experiment import Findings, Run
 from protorail_jax.experiment.config import read_config
 from protorail_jax.settings import RiskOptions, SiteOptions
 
+pytestmark = pytest.mark.slow
 CONFIG = Path(__file__).resolve().parents[2] / "experiments" / "headline.py"
 PEAKS, FINE, PLANNED = "hourly, sticky spread, 1%", "fine, sticky spread, 1%", "fine, planned, 1%"
 

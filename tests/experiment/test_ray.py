@@ -8,6 +8,7 @@ import pytest
 
 from protorail_jax.cli import main
 
+pytestmark = pytest.mark.slow
 LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 

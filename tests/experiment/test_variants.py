@@ -161,7 +161,7 @@ def test_a_configs_own_flag_reaches_its_jobs_and_their_keys_and_can_be_swept(toy
         ("scale", "--scale=-1", "--scale=-1"),
         ("scale", "--sweep=scale=1,much", "'much' is no value for --scale"),
         ("scale", "--sweep=scale=1,-1", "--scale"),
-        ("scale", "--scael=2", "unrecognized arguments: --scael=2. .* A factor on the cost"),
+        ("scale", "--scael=2", "unrecognized arguments: --scael. .* A factor on the cost"),
         ("risk", "--risk=0.1", "defines --risk, which is built in"),
     ],
 )

@@ -19,6 +19,7 @@ from protorail_jax.experiment.store import keyed
 from protorail_jax.settings import ModelOptions, SiteOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ["--quick", "--synthetic_vms=40", "--synthetic_days=6", "--host_cores=32", "--placement=repack"]
 

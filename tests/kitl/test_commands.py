@@ -21,6 +21,7 @@ from protorail_jax.kitl.session import Session
 from protorail_jax.kitl.terminal import Terminal
 from protorail_jax.settings import ExpertOptions, ModelOptions, QueryOptions, RiskOptions
 
+pytestmark = pytest.mark.slow
 DATA = ("--synthetic_vms=60", "--synthetic_days=8")
 
 

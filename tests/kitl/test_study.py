@@ -16,6 +16,7 @@ from protorail_jax.policy import Task
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
 CONFIG = Path(__file__).resolve().parents[2] / "experiments" / "kitl.py"
 
 

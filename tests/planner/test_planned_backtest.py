@@ -20,6 +20,7 @@ from protorail_jax.settings import BacktestOptions, ModelOptions, RiskOptions, S
 from protorail_jax.simulator.sweep import ClusterHours
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
+pytestmark = pytest.mark.slow
 TRACE = synthetic_trace(vms=40, days=6, step_minutes=20)
 FLEET, TEST = TRACE.fleet, protocol.folds_of(TRACE, 1)[0].test
 SITE = SiteOptions(host_cores=32, moves_per_day=1, placement="planned")
