@@ -2,8 +2,8 @@
 
     protorail experiment --config=experiments/headline.py --traces=experiments/traces.csv --out=runs/headline
 
-Six settings on each trace, two folds, 2 seeds. `readme.md` is a table of docs/results.md. `gains.md` parts the saving
-among measuring load finely, planning and learning. Cost: 56 CPU-minutes and 4.2 GB.
+Six settings on each trace, two folds, 2 seeds. `readme.md` is a table of docs/results.md. `gains.md` parts
+the saving among measuring load finely, planning and learning. Cost: 56 CPU-minutes and 4.2 GB.
 """
 
 import dataclasses
