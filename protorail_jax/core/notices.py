@@ -62,10 +62,15 @@ class SafetyOptions(Options):
             raise UnsafeError(f"--strict withholds {output}. {reasons}")
 
 
-def withheld_text(blocking: Iterable[Notice], output: str) -> str:
-    """Says that `output`, such as "the scripts", was not written, and how to get it."""
+def unsafe_to_apply(blocking: Iterable[Notice]) -> str:
+    """The end of a sentence on an output: its causes, and what to do about them."""
     causes = causes_of(blocking)
     return (
-        f"Withheld {output}, as unsafe to apply: {', '.join(causes)}. Mend what the warnings name, or accept "
-        f"it with --allow={','.join(causes)}."
+        f"unsafe to apply: {', '.join(causes)}. Mend what the warnings name, or accept it with "
+        f"--allow={','.join(causes)}."
     )
+
+
+def withheld_text(blocking: Iterable[Notice], output: str) -> str:
+    """Says that `output`, such as "the scripts", was not written, and how to get it."""
+    return f"Withheld {output}, as {unsafe_to_apply(blocking)}"

@@ -10,7 +10,7 @@ import pandas as pd
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.notices import Notice, causes_of, withheld_text
+from protorail_jax.core.notices import Notice, causes_of, unsafe_to_apply, withheld_text
 from protorail_jax.core.progress import Tracker
 from protorail_jax.core.text import counted
 from protorail_jax.jobs import recommend_files
@@ -91,11 +91,7 @@ def unsafe_text(blocking: list[Notice], form: str) -> str:
     """Why the command exits 3."""
     if form in PLATFORM_TERMS:
         return withheld_text(blocking, f"the files for {form}")
-    causes = causes_of(blocking)
-    return (
-        f"The rates are written, but unsafe to apply: {', '.join(causes)}. Mend what the warnings name, or "
-        f"accept it with --allow={','.join(causes)}."
-    )
+    return f"The rates are written, but {unsafe_to_apply(blocking)}"
 
 
 def _summary(recommendation: Recommendation, current: CurrentOptions) -> list[str]:

@@ -158,7 +158,10 @@ def _vms(estate: Estate, needs: Needs, vms: pd.DataFrame, hosts: pd.DataFrame) -
     )
 
 
-def _cluster(estate: Estate, needs: Needs, options: PlanOptions, name: str, vms: pd.DataFrame) -> Cluster:
+def _cluster(
+    estate: Estate, needs: Needs, options: PlanOptions, name: str, vms: pd.DataFrame, contested: set[str]
+) -> Cluster:
+    """The `contested` hosts may have more VMs than are known, and so they stay."""
     trace, basis, rows = estate.trace, needs.basis[vms.index], vms["row"].to_numpy()
     hosts = estate.hosts if estate.is_new else estate.hosts[estate.hosts["cluster"] == name]
     usage = usage_of(
@@ -186,7 +189,7 @@ def _cluster(estate: Estate, needs: Needs, options: PlanOptions, name: str, vms:
         own_cores=cores[own],
         reservable=(table.reservable - reserved[own]).clip(1e-6),
         own_memory_gb=table.own_memory_gb + memory[own],
-        stays=in_doubt | hosts.index.isin([*disputed(estate.vms)["seen_host"], *undercounted(estate).index]),
+        stays=in_doubt | hosts.index.isin(contested),
     )
     goal = Goal._make(getattr(options, field) for field in Goal._fields)
     if not estate.is_new and hosts["alone"].all():
@@ -206,8 +209,9 @@ def clusters_of(estate: Estate, needs: Needs, options: PlanOptions) -> list[Clus
     """Those that have VMs to place. A VM that takes no room and is on no host is not placed."""
     homeless = (estate.vms["host"] == "") | estate.is_new
     vms = estate.vms[~(needs.basis.isin(demand.NO_ROOM) & homeless) & ~estate.vms["left_behind"]]
+    contested = {*disputed(estate.vms)["seen_host"], *undercounted(estate).index}
     clusters = [
-        _cluster(estate, needs, options, str(name), own)
+        _cluster(estate, needs, options, str(name), own, contested)
         for name, own in vms.groupby("cluster")
         if (own["role"] != "agent").any()
     ]

@@ -74,21 +74,19 @@ def _seen(trace: Trace) -> pd.DataFrame:
     return seen.join(guests[["state", "movable", "unique_id"]])
 
 
-def _lists_all(seen: pd.DataFrame, inventory: pd.DataFrame) -> bool:
-    """Whether the inventory gives hosts, and has every VM that ran in the last hour."""
-    has_hosts = "host" in inventory and inventory["host"].any()
-    return bool(has_hosts and seen.index[seen["silent_hours"] == 0].isin(inventory.index).all())
+def _ids_to_plan(seen: pd.DataFrame, inventory: pd.DataFrame) -> tuple[pd.Index, bool]:
+    """A silent VM stays, unless the exporter or a full listing of its host shows that it is gone.
 
-
-def _ids_to_plan(seen: pd.DataFrame, inventory: pd.DataFrame) -> pd.Index:
-    """A silent VM stays, unless the exporter or a full listing of its host shows that it is gone."""
+    Also gives whether the inventory is full: it has hosts, and every VM that ran in the last hour.
+    """
     recent = seen["silent_hours"] < HOURS_PER_DAY
-    has_hosts, lists_all = "host" in inventory and inventory["host"].any(), _lists_all(seen, inventory)
+    has_hosts = "host" in inventory and inventory["host"].any()
+    lists_all = bool(has_hosts and seen.index[seen["silent_hours"] == 0].isin(inventory.index).all())
     covered = spelling.matched(seen["host"].dropna(), inventory["host"] if lists_all else ())
     left_out = has_hosts & ((seen["host"] == "") | seen["host"].isin(covered))
     may_be_there = (seen["silent_hours"] < WINDOW_HOURS) & ~left_out
     stays = (recent | may_be_there | seen["state"].notna()) & (seen["state"] != "gone")
-    return pd.Index(sorted({*inventory.index, *seen.index[stays]}), dtype=str, name="vm_id")
+    return pd.Index(sorted({*inventory.index, *seen.index[stays]}), dtype=str, name="vm_id"), lists_all
 
 
 def _states(table: TextTable) -> dict[str, pd.Series]:
@@ -174,7 +172,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
         seen = seen[seen.index.isin(inventory.index)].assign(host="", cluster="")
         sized = seen.index.isin(inventory.index[inventory["vcpus"] != ""])
         seen.loc[sized, ["vcpus", "memory_gb"]] = np.nan
-    ids = _ids_to_plan(seen, inventory)
+    ids, lists_all = _ids_to_plan(seen, inventory)
     table, seen = (
         TextTable(inventory.reindex(ids).fillna("").astype(str), source, "VM", options.decimal),
         seen.reindex(ids),
@@ -212,7 +210,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
         }
     )
     vms["cluster"] = vms["cluster"].replace("", None).fillna(seen["cluster"]).fillna("")
-    vms["just_deleted"] = _lists_all(seen, inventory) & ~vms["listed"] & (vms["host"] == "")
+    vms["just_deleted"] = lists_all & ~vms["listed"] & (vms["host"] == "")
     vms["stopped"] |= seen["state"].isin(["stopped", "gone"]) & ~vms["said_running"]
     has = {"state": table.headers(*_STATE_HEADERS), **{name: table.headers(name) for name in said}}
     table.refuse_unread(_LOOKS | {ours: looks for ours, looks in _LOOKS_IF_ABSENT.items() if not has[ours]})
