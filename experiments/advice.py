@@ -10,13 +10,14 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
-from study_jobs.feedback import adjusted_rand_index
+from sklearn.metrics import adjusted_rand_score
 from study_jobs.surge import SurgeJob
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.evaluation.significance import significance
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
 from protorail_jax.learning import OURS, PrototypePolicy, examples_of, kinds
+from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.learning.vm_examples import training_vms
 from protorail_jax.telemetry.trace import Trace
 
@@ -39,8 +40,8 @@ def _kinds_at(fleet: Fleet, end: int) -> np.ndarray:
     """[V] as a training from scratch on the hours before `end` finds them; -1 for a VM that is not rated."""
     past, labels = fleet.before(end), np.full(len(fleet.live), -1)
     examples = examples_of(past)
-    for slot, members in kinds.members_of(examples, kinds.find(examples, 6)).items():
-        labels[training_vms(past)[members]] = slot
+    (entities, points), centres = kinds.latest(examples), kinds.find(examples, 6).centres
+    labels[training_vms(past)[entities]] = kinds.nearest_centre(points, np.array([*centres.values()]))
     return labels
 
 
@@ -56,7 +57,7 @@ def _lasting(trace: Trace) -> pd.DataFrame:
         roots = np.sqrt(past[scored])
         six_means = kinds.nearest_centre(roots, kinds.k_means(roots, 6))
         ours, theirs = (_explained(coming[scored], each) for each in (now[scored], six_means))
-        rows.append((end, adjusted_rand_index(before[both], now[both]), ours, theirs, ours / theirs))
+        rows.append((end, adjusted_rand_score(before[both], now[both]), ours, theirs, ours / theirs))
     columns = ["hour", "agreement", "explained", "by_six_means", "ratio"]
     return pd.DataFrame(rows, columns=columns)
 
@@ -67,7 +68,7 @@ class KindsJob(SurgeJob):
 
 
 def cells(run: Run, trace: Trace) -> list[Cell]:
-    free = PrototypePolicy(dataclasses.replace(OURS, kinds=False), vm.model_options(run))
+    free = PrototypePolicy(dataclasses.replace(OURS, rule=FreePrototypes()), vm.model_options(run))
     return [
         vm.backtest_cell(run, "protorail", job=KindsJob),
         vm.backtest_cell(run, "free prototypes", free),

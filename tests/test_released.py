@@ -55,10 +55,25 @@ def test_a_feedback_log_replays_to_the_same_model():
     assert pr.recommend(FLEET, model)["advised_rate"].to_numpy() == pytest.approx(
         then["advised_rate"], abs=0.02
     )
-    assert not model.policy.tells_kinds and not model.advice
+    assert not model.policy.rule.tells_kinds and not model.advice
     assert [each.slot for each in model.prototypes] == [
         each.slot for each in pr.load_checkpoint(RELEASED / "train").prototypes
     ]
+
+
+def test_a_checkpoint_with_fixed_kinds_and_votes_on_them_gives_the_same_rates():
+    """`kinds/` is of commit e596bed: checkpoint format 4 and log format 2."""
+    rates, then = pr.recommend(FLEET, RELEASED / "kinds"), pd.read_csv(RELEASED / "kinds" / "rates.csv")
+    columns = ["rate", "logit", "prototype", "vote", "model", "contribution_0"]
+    pd.testing.assert_frame_equal(rates[columns], then[columns], atol=1e-5, check_dtype=False)
+
+
+def test_a_feedback_log_on_fixed_kinds_replays_to_the_same_model():
+    flags = {"steps": 100, "prototypes": 4, "action_threshold": 0, "risk": 0.01, "host_cores": 32}
+    model = pr.train(FLEET, feedback=RELEASED / "kinds" / "feedback.jsonl", **flags)
+    rates, then = pr.recommend(FLEET, model), pd.read_csv(RELEASED / "kinds" / "rates.csv")
+    assert list(rates["prototype"]) == list(then["prototype"])
+    assert rates["rate"].to_numpy() == pytest.approx(then["rate"], abs=0.02)
 
 
 @pytest.mark.parametrize(("policy", "gone"), [("protorail_kitl", "synthetic-10"), ("protorail", "")])
@@ -71,7 +86,7 @@ def test_a_feedback_log_that_cannot_replay_becomes_advice(policy, gone, tmp_path
     assert votes == down | {"07": 1, "08": 1, "05": 1, "04": 1}
     assert "line 1: merge 0 3; merge 1 5" in said and "line 3: 1,2 = -1; 0,1 = -1; 1 = 1\n" in said
     assert ("synthetic-10 = -1 (no such VM)" in said) == bool(gone)
-    assert model.policy.tells_kinds and len(pd.read_csv(tmp_path / "advice.csv")) == len(votes)
+    assert model.policy.rule.tells_kinds and len(pd.read_csv(tmp_path / "advice.csv")) == len(votes)
 
 
 def test_a_study_folder_opens_with_every_cell(tmp_path, capsys):

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import scipy.special
-import scipy.stats
+from sklearn.metrics import adjusted_rand_score
 
-from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.evaluation.backtest import Backtest
 from protorail_jax.experiment.config import Tables
@@ -25,7 +23,7 @@ from protorail_jax.kitl.dialogue import (
     Source,
     Split,
 )
-from protorail_jax.kitl.loop import EXTRA_STEPS
+from protorail_jax.kitl.dialogue_state import EXTRA_STEPS
 from protorail_jax.kitl.vm_coach import VmCoach
 from protorail_jax.learning.examples import Examples, make_examples
 from protorail_jax.learning.inference import explain
@@ -69,14 +67,6 @@ def random_answers(query: Query) -> Reply:
     elif luck > 0.9 and len(live) < query.slots:
         commands.append(Split(live[0]))
     return Reply(tuple(commands), "random")
-
-
-def adjusted_rand_index(first: Array, second: np.ndarray) -> float:
-    """1 if two labellings group alike, and about 0 if they agree by chance."""
-    table = scipy.stats.contingency.crosstab(first, second).count
-    both, rows, columns = (scipy.special.comb(n, 2).sum() for n in (table, table.sum(1), table.sum(0)))
-    chance = rows * columns / scipy.special.comb(len(first), 2)
-    return 1.0 if both == rows == columns else float((both - chance) / ((rows + columns) / 2 - chance))
 
 
 class _Training(NamedTuple):
@@ -131,7 +121,7 @@ class FeedbackJob(BacktestJob):
 
         def agreement(seed: int) -> float:
             kinds = np.broadcast_to(planted_kinds(trace), rated.shape)
-            return adjusted_rand_index(nearest[seed][rated], kinds[rated])
+            return adjusted_rand_score(nearest[seed][rated], kinds[rated])
 
         models = [
             {

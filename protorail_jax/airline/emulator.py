@@ -6,7 +6,6 @@ import numpy as np
 
 from protorail_jax.airline import features
 from protorail_jax.airline.panel import Panel
-from protorail_jax.core.errors import InputError
 
 QUANTITIES = ("denials a boarding", "boardings")
 
@@ -34,12 +33,8 @@ def naive_forecast(past: features.Past, lag: int) -> np.ndarray:
 
 
 def _trees() -> Any:
-    try:
-        from sklearn.ensemble import GradientBoostingRegressor
-    except ImportError:
-        raise InputError(
-            "The airline emulator needs scikit-learn; install it with pip install 'protorail-jax[airline]'."
-        ) from None
+    from sklearn.ensemble import GradientBoostingRegressor  # slow to import
+
     # Huber's loss, because mergers and typing errors leave outliers.
     return GradientBoostingRegressor(loss="huber", max_depth=3, min_samples_leaf=10, random_state=0)
 

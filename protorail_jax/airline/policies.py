@@ -111,7 +111,7 @@ def protorail(domain: Domain, *, trainer: Trainer, queries: QueryOptions | None 
         assess(trainer.encoder, trainer.head, *model, domain.summary, domain.sequences) for model in models
     ]
     params, alive = models[0]
-    closest = jax.device_get(exemplars(trainer.encoder, params, domain.problem.examples))
+    closest = jax.device_get(exemplars(trainer.encoder, trainer.head, params, alive, domain.problem.examples))
     steps = np.flatnonzero(domain.split.training.any(axis=1))
     asked = [exchange.query.seed for exchange in trained.exchanges]
     prototypes = Prototypes(

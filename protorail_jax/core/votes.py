@@ -8,6 +8,8 @@ import numpy as np
 
 from protorail_jax.core.arrays import Array, Numeric, namespace
 
+MOST_VOTE = 5
+
 
 class Vote(NamedTuple):
     """A vote on some VMs, or on all VMs of a kind. A negative one means riskier than they look."""
@@ -50,3 +52,13 @@ def extra_share(votes: Numeric) -> Array:
     """What down-votes add, as a share of the VM's size. No multiple of an idle VM's rate covers a surge."""
     xp = namespace(votes)
     return -xp.expm1(xp.minimum(votes, 0))
+
+
+def applied(base: Numeric, margin: Numeric, votes: Array) -> tuple[Array, Array]:
+    """The two parts of a rate, base + caution × margin, after the summed `votes`.
+
+    A down-vote adds to a rate, and an up-vote multiplies it by its gate. A full request stays one.
+    """
+    xp = namespace(base, votes)
+    factor = xp.where(xp.asarray(base) >= 1, 1, gate(votes.clip(0)))
+    return base * factor + extra_share(votes), margin * factor

@@ -7,7 +7,7 @@ import numpy as np
 
 from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import votes
-from protorail_jax.core.arrays import Array, namespace
+from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.evaluation.emitted import AtRestarts, Wrapped, unwrapped
 from protorail_jax.learning.inference import explain
@@ -58,9 +58,5 @@ def votes_in_rates(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndar
 
 
 def advised(forecast: Forecast, tally: Array) -> Forecast:
-    """A down-vote adds to a rate, and an up-vote multiplies it by its gate. A full request stays one."""
-    xp = namespace(forecast.base, tally)
-    factor = xp.where(xp.asarray(forecast.base) >= 1, 1, votes.gate(tally.clip(0)))
-    return forecast._replace(
-        base=forecast.base * factor + votes.extra_share(tally), margin=forecast.margin * factor
-    )
+    base, margin = votes.applied(forecast.base, forecast.margin, tally)
+    return forecast._replace(base=base, margin=margin)

@@ -87,7 +87,8 @@ def _default(field: dataclasses.Field) -> Any:
 
 
 _RENAMED = {"Spoilt": "WithBadLabels", "_AdversarialPolicy": "PrototypePolicy", "PlainTrainer": "Trainer"}
-_CODE_CHANGES = {"Trainer": {"head"}, "Recipe": {"kinds"}}  # new fields whose values the package sets
+_CODE_CHANGES = {"Trainer": {"head", "rule"}, "Recipe": {"rule"}}  # new fields whose values the package sets
+_DROPPED = {"class", "kinds", "gate_weighs"}  # the last two became the prototype rule
 
 
 def is_same_job(saved: Any, now: Any) -> bool:
@@ -106,7 +107,7 @@ def is_same_job(saved: Any, now: Any) -> bool:
     return (
         _RENAMED.get(names[0], names[0]) == names[1]
         and added <= getattr(now, "unset", frozenset())
-        and all(name in now and is_same_job(saved[name], now[name]) for name in saved.keys() - {"class"})
+        and all(name in now and is_same_job(saved[name], now[name]) for name in saved.keys() - _DROPPED)
     )
 
 

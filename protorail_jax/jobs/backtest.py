@@ -21,12 +21,11 @@ from protorail_jax.jobs.inputs import read_trace
 from protorail_jax.jobs.settings import BacktestSettings, Listener, TrainSettings
 from protorail_jax.kitl import standing
 from protorail_jax.kitl.session import Session
-from protorail_jax.learning.prototype_policy import has_prototypes
+from protorail_jax.learning.prototype_policy import has_prototypes, tells_kinds
 from protorail_jax.policy import Policy
 from protorail_jax.report.backtested import CURRENT, Backtested, Conditions, Deployment
 from protorail_jax.settings import BacktestOptions
 from protorail_jax.trained import checkpoint
-from protorail_jax.trained.advice import tells_kinds
 from protorail_jax.trained.model import Model, check_deployable, model_of
 
 WINNER = "winner"

@@ -21,6 +21,7 @@ from protorail_jax.jobs.settings import Listener, TrainSettings
 from protorail_jax.kitl import standing
 from protorail_jax.kitl.replay import Misfit
 from protorail_jax.kitl.session import Session
+from protorail_jax.learning.prototype_policy import tells_kinds
 from protorail_jax.learning.trainer import Stretch
 from protorail_jax.report import figures
 from protorail_jax.report.config import write_config
@@ -30,7 +31,7 @@ from protorail_jax.report.prototype_plot import prototype_figure
 from protorail_jax.telemetry import freshness, tidy
 from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained import checkpoint
-from protorail_jax.trained.advice import keeping_kinds, tells_kinds
+from protorail_jax.trained.advice import keeping_kinds
 from protorail_jax.trained.model import Model, check_deployable, model_of
 
 

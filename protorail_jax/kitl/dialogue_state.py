@@ -49,7 +49,9 @@ class DialogueState:
 
         cards = prototype_cards(survey, subject.sample, state.alive)
         unstable = queries.unstable_prototypes(cards, options)
-        pairs = queries.redundant_pairs(cards, state.params.prototypes, options, subject.kinds)
+        pairs = queries.redundant_pairs(
+            cards, state.params.prototypes, options, subject.trainer.rule.tells_kinds
+        )
         pairs = [pair for pair in pairs if subject.advised.isdisjoint(map(self.names.get, pair))]
         entities = doubtful_entities(survey, len(subject.sample.profiles), options.action_threshold)
         return Items(

@@ -15,7 +15,7 @@ from protorail_jax.core.progress import Progress, Recorder, silent
 from protorail_jax.kitl import advice
 from protorail_jax.kitl.advice import Advised
 from protorail_jax.kitl.dialogue import Exchange, Source
-from protorail_jax.kitl.dialogue_state import EXTRA_STEPS, DialogueState, UndoPoint
+from protorail_jax.kitl.dialogue_state import DialogueState, UndoPoint
 from protorail_jax.kitl.query_building import HeldOut, HeldOutTrial, Items, Subject
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.survey import sample_of
@@ -25,8 +25,6 @@ from protorail_jax.learning.losses import Gates
 from protorail_jax.learning.trainer import Trainer, TrainState, train_until
 from protorail_jax.model.heads import QUADRATIC
 from protorail_jax.settings import QueryOptions
-
-__all__ = ["ALONE", "EXTRA_STEPS", "Coached", "Context", "train_with_feedback"]
 
 TreeT = TypeVar("TreeT")
 
@@ -210,8 +208,5 @@ def train_with_feedback(
         training.advance()
     training.train([dialogue.last_step for dialogue in dialogues])
     exchanges = tuple(exchange for dialogue in dialogues for exchange in dialogue.exchanges)
-    names, tallies = (
-        tuple(dialogue.names for dialogue in dialogues),
-        tuple(dialogue.votes for dialogue in dialogues),
-    )
+    names, tallies = zip(*((dialogue.names, dialogue.votes) for dialogue in dialogues), strict=True)
     return Coached(training.states, training.gates, names, exchanges, tallies)

@@ -3,24 +3,35 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from protorail_jax.core.arrays import Numeric
-from protorail_jax.core.votes import extra_share, gate
-from protorail_jax.kitl import advice, survey
+from protorail_jax.core import votes
+from protorail_jax.kitl import survey
 from protorail_jax.kitl.advice import Advised
-from protorail_jax.kitl.dialogue import Command, Estimate, Query, VmVote
+from protorail_jax.kitl.dialogue import (
+    ActionVote,
+    Command,
+    Estimate,
+    Merge,
+    Name,
+    PairVote,
+    PrototypeVote,
+    Query,
+    Split,
+    VmVote,
+)
+from protorail_jax.kitl.regrouping import regroup
 from protorail_jax.kitl.survey import Sample, Survey
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
-from protorail_jax.learning.trainer import Trainer, TrainState, full_loss
+from protorail_jax.learning.trainer import Trainer, held_out_batch, held_out_loss
 
 VALIDATION_EXAMPLES = 8192
 
-MethodT = TypeVar("MethodT", bound=Callable[..., Any])
+ResultT = TypeVar("ResultT")
 
 
 class HeldOut(NamedTuple):
@@ -39,13 +50,6 @@ class Items(NamedTuple):
     entities: tuple[int, ...]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _imitation_loss(trainer: Trainer, state: TrainState, examples: Examples) -> Numeric:
-    """On the same batch for every model, so that a small difference is no noise."""
-    batch = trainer.objective.batch(examples, jax.random.key(0), VALIDATION_EXAMPLES)
-    return full_loss(state.params, trainer, state, batch)[1][0].imitation
-
-
 @dataclasses.dataclass(frozen=True)
 class Subject:
     """The training that is being asked about: it builds the queries, and scores models on held-out data."""
@@ -58,27 +62,43 @@ class Subject:
     standing: np.ndarray  # [E] the votes of standing advice
     advised: frozenset[str]
 
-    @property
-    def kinds(self) -> bool:
-        return self.trainer.encoder.kind_size > 0
-
     def survey(self, advised: Advised, examples: Examples, sample: Sample) -> Survey:
         """Measures the model on `sample`, with the votes that change actions directly applied."""
-        state, votes = advised.state, advised.votes
-        measured = survey.survey_of(self.trainer, state.params, state.alive, examples, sample)
+        measured = survey.survey_of(self.trainer, advised.state.params, advised.state.alive, examples, sample)
         tally = self.standing[measured.entity]
-        if self.kinds:
-            tally = tally + votes.action[measured.entity] + votes.prototype[measured.prototype]
-        action = np.minimum(measured.action * gate(tally.clip(0)) + extra_share(tally), 1)
+        if self.trainer.rule.tells_kinds:
+            tally = (
+                tally + advised.votes.action[measured.entity] + advised.votes.prototype[measured.prototype]
+            )
+        action = np.minimum(sum(votes.applied(0.0, measured.action, tally)), 1)
         return measured._replace(action=action, shortfall=measured.shortfall + measured.action - action)
+
+    def carry_out(self, advised: Advised, command: Command, query: Query, measured: Survey) -> Advised:
+        """Applies one command of the answer to `query`."""
+        match command:
+            case PrototypeVote(slot, value):
+                return advised.voted("prototype", slot, value)
+            case PairVote(first, second, value):
+                return advised.voted("pair", ([first, second], [second, first]), value)
+            case ActionVote(position, value):
+                return advised.voted("action", query.actions[position].entity, value)
+            case VmVote(vm, value) if query.entities[vm] >= 0:
+                return advised.voted("action", query.entities[vm], value)
+            case Merge() | Split():
+                return regroup(advised, command, self.trainer, np.asarray(measured.embedding), self.examples)
+            case Name(slot, text):
+                return advised._replace(names={**advised.names, slot: text})
+        return advised
 
     def estimate(self, advised: Advised) -> Estimate:
         assert self.held_out
         examples = self.held_out.examples
         measured = self.survey(advised, examples, survey.sample_of(examples, None))
         lacking, needed = np.maximum(measured.shortfall, 0) @ measured.size, measured.expert @ measured.size
+        batch = held_out_batch(self.trainer, examples, VALIDATION_EXAMPLES)
+        as_only_seed = jax.tree.map(lambda leaf: leaf[None], advised.state)
         return Estimate(
-            loss=float(_imitation_loss(self.trainer, advised.state, examples)),
+            loss=float(held_out_loss(self.trainer, as_only_seed, batch)[0]),
             explained=survey.explained(measured),
             uncovered=float(lacking / max(needed, 1e-9)),
             hosts=float(np.average(measured.action, weights=measured.size) * self.held_out.hosts),
@@ -97,7 +117,7 @@ class Subject:
             cards={slot: card._replace(name=advised.names.get(slot, "")) for slot, card in cards.items()},
             slots=len(advised.state.alive),
             short=float(np.mean(measured.shortfall > 0)),
-            kinds=self.kinds,
+            kinds=self.trainer.rule.tells_kinds,
             advised=self.advised,
             votes_scale_use=isinstance(self.trainer.objective, HostLoss),
             entities=self.entities,
@@ -105,16 +125,10 @@ class Subject:
         )
 
 
-def _remembered(method: MethodT) -> MethodT:
-    """Caches a method by its arguments' repr, since commands of two types are equal if their fields are."""
-
-    @functools.wraps(method)
-    def remembering(self: "HeldOutTrial", *arguments: Any) -> Any:
-        if (key := f"{method.__name__}{arguments}") not in self._results:
-            self._results[key] = method(self, *arguments)
-        return self._results[key]
-
-    return cast(MethodT, remembering)
+def _remembered(method: Callable[[tuple[Command, ...]], ResultT]) -> Callable[[tuple[Command, ...]], ResultT]:
+    """Typed, since commands of two types are equal if their fields are."""
+    cached = functools.lru_cache(typed=True)(lambda *commands: method(commands))
+    return lambda commands: cached(*commands)
 
 
 @dataclasses.dataclass
@@ -126,25 +140,24 @@ class HeldOutTrial:
     advised: Advised
     measured: Survey
     plain: Callable[[], Advised]  # the model without any answers, at this step
-    # A page shows the same results after every click.
-    _results: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    @_remembered
+    def __post_init__(self) -> None:
+        """A page shows the same results after every click."""
+        vars(self).update({name: _remembered(getattr(self, name)) for name in ("after", "estimate", "query")})
+        self.plain = functools.cache(self.plain)
+
     def after(self, commands: tuple[Command, ...]) -> Advised:
         if not commands:
             return self.advised
         earlier = self.after(commands[:-1])
-        return advice.carry_out(earlier, commands[-1], self.asked, self.measured, self.subject.examples)
+        return self.subject.carry_out(earlier, commands[-1], self.asked, self.measured)
 
-    @_remembered
     def estimate(self, commands: tuple[Command, ...]) -> Estimate:
         return self.subject.estimate(self.after(commands))
 
-    @_remembered
     def unanswered(self) -> Estimate:
         return self.subject.estimate(self.plain())
 
-    @_remembered
     def query(self, commands: tuple[Command, ...]) -> Query:
         subject, asked, advised = self.subject, self.asked, self.after(commands)
         entities = [card.entity for card in asked.actions]

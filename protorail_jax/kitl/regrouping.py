@@ -1,48 +1,130 @@
-"""Merges and splits of kinds. A kind is the VMs nearest to a centre, so a change to one can move them all."""
+"""Merges and splits of one seed's prototypes (§3.5.2), under any prototype rule."""
 
-import itertools
-from collections.abc import Iterable, Mapping
+from typing import Any
 
+import jax
 import numpy as np
 
-from protorail_jax.core.arrays import Array
+from protorail_jax.kitl.advice import Advised
+from protorail_jax.kitl.dialogue import Merge, Split
 from protorail_jax.learning import kinds
 from protorail_jax.learning.examples import Examples
-from protorail_jax.learning.trainer import TrainState
-from protorail_jax.model import signature
+from protorail_jax.learning.trainer import Trainer, TrainState
+from protorail_jax.model.heads import WEIGHT_SCALE
+from protorail_jax.model.prototypes import Params
 
-_MOST_POINTS = 2000  # for a 2-means
-
-
-def _centres(state: TrainState) -> dict[int, tuple[float, ...]]:
-    return kinds.centres_of(state.params.prototypes, state.alive)
+_RIDGE = 1e-2  # keeps the head's correction small where prototypes nearly coincide
 
 
-def kind_of(embeddings: Array, state: TrainState) -> np.ndarray:
-    """[N] slots."""
-    centres, points = _centres(state), np.asarray(embeddings)[:, : signature.SIZE]
-    return np.array([*centres])[kinds.nearest_centre(points, np.array([*centres.values()]))]
+def _with(array: Any, index: Any, value: Any) -> np.ndarray:
+    changed = np.array(array)
+    changed[index] = value
+    return changed
 
 
-def halved(state: TrainState, slot: int, new: int, members: Array) -> TrainState:
-    """`slot` moves to the larger half of a 2-means of the embeddings `members`, and `new` to the other."""
-    if not len(members):
-        return state
-    points = np.asarray(members)[:: len(members) // _MOST_POINTS + 1, : signature.SIZE]
-    halves = kinds.k_means(points, 2)
-    sizes = np.bincount(kinds.nearest_centre(points, halves), minlength=2)
-    larger, smaller = map(tuple, halves[np.argsort(-sizes)].tolist())
-    return kinds.placed(state, _centres(state) | {slot: larger, new: smaller})
+def _distances(embeddings: np.ndarray, state: TrainState) -> np.ndarray:
+    return np.stack(
+        [np.square(embeddings - own).sum(axis=1) for own in state.params.prototypes], 1, dtype=float
+    )
 
 
-def renamed(
-    names: Mapping[int, str], slots: Iterable[int], state: TrainState, examples: Examples
-) -> dict[int, str]:
-    """With default names for `slots`, which no other kind has."""
-    slots, defaults = sorted(slots), kinds.default_names(examples, _centres(state))
-    given = {slot: name for slot, name in names.items() if slot not in slots}
-    for slot in slots:
-        plain = defaults[slot].rstrip(" 0123456789")
-        choices = itertools.chain([plain], (f"{plain} {number}" for number in itertools.count(2)))
-        given[slot] = next(name for name in choices if name not in given.values())
-    return given
+def _nearest(embeddings: np.ndarray, state: TrainState) -> np.ndarray:
+    return np.where(state.alive, _distances(embeddings, state), np.inf).argmin(axis=1)
+
+
+def _inheriting(advised: Advised, slot: int, parents: list[int], weights: np.ndarray) -> Advised:
+    """`slot` becomes live, with the mean place of its `parents`, the sum of their votes, and head `weights`.
+
+    It gets the mean of their Adam moments too, so that its first steps have a sane size.
+    """
+    state, votes = advised.state, advised.votes
+
+    def inherit(own: Any) -> Any:
+        if not isinstance(own, Params):
+            return own
+        points, head = (
+            _with(each, slot, each[parents].mean(axis=0)) for each in (own.prototypes, own.weights)
+        )
+        return own._replace(prototypes=points, weights=head)
+
+    state = jax.tree.map(inherit, state, is_leaf=lambda node: isinstance(node, Params))
+    params = state.params._replace(weights=_with(state.params.weights, slot, weights))
+    pair = np.array(votes.pair)
+    pair[slot] = pair[:, slot] = _with(pair[parents].sum(axis=0), slot, 0)
+    return advised._replace(
+        state=state._replace(params=params, alive=_with(state.alive, slot, True)),
+        votes=votes._replace(
+            prototype=_with(votes.prototype, slot, votes.prototype[parents].sum()), pair=pair
+        ),
+    )
+
+
+def _merged(advised: Advised, kept: int, gone: int) -> Advised:
+    """The lower slot takes both, and the other is emptied."""
+    weights = advised.state.params.weights[[kept, gone]].sum(axis=0)
+    state, votes, names, regrouped = _inheriting(advised, kept, [kept, gone], weights)
+    alive = _with(state.alive, gone, False)
+    votes = votes._replace(prototype=votes.prototype * alive, pair=votes.pair * np.outer(alive, alive))
+    names = {kept if slot == gone else slot: names[slot] for slot in sorted(names, reverse=True)}
+    return Advised(state._replace(alive=alive), votes, dict(sorted(names.items())), regrouped)
+
+
+def _split(advised: Advised, slot: int, new: int, trainer: Trainer, members: np.ndarray) -> Advised:
+    """The `new` prototype has its parent's votes. It weighs 0, so no action changes."""
+    advised = _inheriting(advised, new, [slot], np.zeros(()))
+    points = advised.state.params.prototypes
+    halves = trainer.rule.halves(points[slot], members)
+    return advised._replace(state=advised.state.with_prototypes(_with(points, [slot, new], halves)))
+
+
+def _keeping_the_policy(state: TrainState, before: TrainState, embeddings: np.ndarray) -> TrainState:
+    """Corrects the head by least squares, so that its logits stay as near as they can to those `before`."""
+
+    def similarities(of: TrainState) -> np.ndarray:
+        return -WEIGHT_SCALE * _distances(embeddings, of) * of.alive
+
+    inputs = similarities(state)
+    lost = similarities(before) @ before.params.weights - inputs @ state.params.weights
+    centred = inputs - inputs.mean(axis=0)
+    covariance = centred.T @ centred / len(lost) + _RIDGE * np.eye(inputs.shape[1])
+    correction = np.linalg.solve(covariance, centred.T @ lost / len(lost))
+    params = state.params._replace(
+        weights=(state.params.weights + correction).astype(np.float32),
+        bias=np.asarray(state.params.bias + (lost - inputs @ correction).mean(), np.float32),
+    )
+    return state._replace(params=params)
+
+
+def regroup(
+    advised: Advised, command: Merge | Split, trainer: Trainer, embeddings: np.ndarray, examples: Examples
+) -> Advised:
+    """Merges or splits, and keeps the actions on the [N, M] `embeddings` as far as the head can.
+
+    A kind is the VMs nearest to a centre, so a change to one can move them all. One that is then mostly of
+    other VMs loses its name and its votes.
+    """
+    before, was = advised.state, _nearest(embeddings, advised.state)
+    origin = np.arange(len(before.alive))  # of each slot's members, as the command means it
+    if isinstance(command, Merge):
+        origin[max(command)] = min(command)
+        advised = _merged(advised, *sorted(command))
+    else:
+        new, members = int(np.argmin(before.alive)), embeddings[was == command.slot]
+        origin[new] = command.slot
+        if not len(members):  # the nearest example stands in
+            members = embeddings[[_distances(embeddings, before)[:, command.slot].argmin()]]
+        advised = _split(advised, command.slot, new, trainer, members)
+    state, votes, names, regrouped = advised
+    state = state.with_prototypes(trainer.rule.settled(state.params.prototypes, state.alive, examples))
+    state = _keeping_the_policy(state, before, embeddings)
+    if trainer.rule.tells_kinds:
+        now = _nearest(embeddings, state)
+        moved = origin[now] != origin[was]
+        changed = [slot for slot in np.unique(now).tolist() if moved[now == slot].mean() > 0.5]
+        kept = {slot: name for slot, name in names.items() if slot not in changed}
+        names = kinds.named(examples, state.params.prototypes, state.alive, kept)
+        votes, regrouped = (
+            votes._replace(prototype=_with(votes.prototype, changed, 0)),
+            regrouped + moved.mean(),
+        )
+    return Advised(state, votes, names, float(regrouped))

@@ -10,13 +10,16 @@ import numpy as np
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import printable
-from protorail_jax.kitl import answers
-from protorail_jax.kitl.dialogue import Labels, Query, Reply
+from protorail_jax.core.votes import Vote
+from protorail_jax.kitl import answers, standing
+from protorail_jax.kitl.dialogue import ActionVote, Labels, PairVote, PrototypeVote, Query, Reply
 from protorail_jax.kitl.log import Line
 from protorail_jax.kitl.query_building import Items
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy
+from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.settings import QueryOptions
+from protorail_jax.telemetry.trace import Trace
 
 _AS_LOGGED = "use the log's flags and version, and drop the lines after any that you edit"
 
@@ -47,7 +50,7 @@ def as_logged(name: str, policy: PrototypePolicy, lines: list[Line]) -> Prototyp
     logged = [line.entry["settings"].get("kinds", False) for line in lines if line.entry["policy"] == name]
     if all(logged) or policy.kept_kinds:
         return policy
-    return dataclasses.replace(policy, recipe=dataclasses.replace(policy.recipe, kinds=False))
+    return dataclasses.replace(policy, recipe=dataclasses.replace(policy.recipe, rule=FreePrototypes()))
 
 
 def settings_of(policy: PrototypePolicy, queries: QueryOptions) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def settings_of(policy: PrototypePolicy, queries: QueryOptions) -> dict[str, Any
         name: value for name, value in vars(policy.resolved).items() if isinstance(value, str | int | float)
     }
     model = {flag: resolved.get(flag, value) for flag, value in policy.options.as_flags().items()}
-    flags = model | queries.as_flags() | {"kinds": policy.recipe.kinds}
+    flags = model | queries.as_flags() | {"kinds": policy.rule.tells_kinds}
     return {flag: value for flag, value in flags.items() if flag != "query_budget"}
 
 
@@ -111,3 +114,27 @@ class Replay:
     def check_spent(self) -> None:
         for line in (line for lines in self.waiting.values() for line in lines):
             raise Misfit(line, "training ended before its query", "raise --query_budget to the log's")
+
+
+def as_advice(lines: Iterable[Line], trace: Trace) -> tuple[tuple[standing.Row, ...], list[str]]:
+    """Turns a log into a vote of 1 or -1 on each VM that still exists, and lists the answers left over."""
+    tally, known, lost = collections.Counter[str](), {vm: row for row, vm in enumerate(trace.vm_ids)}, []
+    for line in lines:
+        actions, left = line.entry["query"]["actions"], []
+        try:
+            commands = answers.commands_in(line.entry["answer"])
+        except answers.BadAnswer as problem:
+            raise Misfit(line, str(problem), "correct its answer") from None
+        for command in commands:
+            match command:
+                case ActionVote(value=0) | PrototypeVote(value=0) | PairVote(value=0):
+                    pass
+                case ActionVote(position, value) if 0 <= position < len(actions):
+                    tally[actions[position]] += value
+                    left += [f"{actions[position]} = {value} (no such VM)"] * (actions[position] not in known)
+                case _:
+                    left.append(answers.text_of((command,)))
+        lost += [f"{line.place}: {'; '.join(left)}"] * bool(left)
+    # Not the sum: a log of several seeds repeats its votes, and one is strong already.
+    votes = [Vote(1 if vote > 0 else -1, (known[vm],)) for vm, vote in tally.items() if vote and vm in known]
+    return standing.rows_of(votes, trace, "from a feedback log"), lost

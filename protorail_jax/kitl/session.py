@@ -15,13 +15,13 @@ import numpy as np
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.text import counted, printable
-from protorail_jax.kitl import answers, log, standing, votes_as_advice
+from protorail_jax.kitl import answers, log, replay, standing
 from protorail_jax.kitl.dialogue import Exchange, Labels, Merge, Person, Query, Reply, Source, Split, Undo
 from protorail_jax.kitl.loop import Context
 from protorail_jax.kitl.replay import Misfit, Replay, as_logged, asked, digest_of, not_undone, settings_of
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.terminal import Terminal
-from protorail_jax.kitl.vm_coach import VmCoach, votes_on_vms
+from protorail_jax.kitl.vm_coach import VmCoach
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy, Trained, has_prototypes
 from protorail_jax.policy import Policy, Task
@@ -124,7 +124,7 @@ class Session:
             raise Misfit(line, f"it is about {name}, not {', '.join(self.policies)}", "train that policy")
         if not 0 <= fold < self.folds:
             raise Misfit(line, f"it is about fold {fold}, counted from 0", "use the log's --folds")
-        if logged.get("kinds", False) != self.policies[name].recipe.kinds:
+        if logged.get("kinds", False) != self.policies[name].rule.tells_kinds:
             raise Misfit(line, "it was made with other prototypes", "leave out --checkpoint")
         for flag, value in settings_of(self.policies[name], self.queries).items():
             if logged.get(flag, value) != value:
@@ -163,7 +163,7 @@ class Session:
                     raise Misfit(line, "it was made on other training data", remedy)
         if self.unfit:
             lines, reason = self.unfit
-            self.carried, lost = votes_as_advice.from_log(lines, trace)
+            self.carried, lost = replay.as_advice(lines, trace)
             votes = counted(len(self.carried), "VM")
             _tell(
                 f"warning: --feedback cannot be replayed, since {reason}. Its votes on {votes} become advice."
@@ -235,8 +235,9 @@ class Session:
         logged.check_spent()
         self.replies += [exchange.reply for exchange in exchanges]
         first = [exchange for exchange in exchanges if exchange.query.seed == task.seeds[0]]
-        votes = trained.advice[0] if trained.advice else votes_on_vms(first, fresh.vms)
-        self.voted = standing.rows_of(votes, trace, f"by {_who(exchange.reply for exchange in first)}")
+        self.voted = standing.rows_of(
+            trained.votes[0], trace, f"by {_who(exchange.reply for exchange in first)}"
+        )
         return trained
 
     def finish(self, advice: tuple[standing.Row, ...]) -> list[str]:
@@ -254,6 +255,6 @@ class Session:
         tally = ", ".join(f"{what} {count}" for what, count in counts.items() if count or what == "queries")
         lines = [f"Feedback to {', '.join(self.policies)} by {by}: {tally}. Log: {self.writer.path}"]
         if self.carried or self.voted:
-            saved = votes_as_advice.save(advice + self.voted, self.out)
+            saved = standing.save(advice + self.voted, self.out)
             lines.append(f"The votes, for --advice in a later training: {saved}")
         return lines

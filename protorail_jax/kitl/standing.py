@@ -1,6 +1,7 @@
 """Standing advice: a table of votes on VMs, services and kinds, which outlives a training."""
 
 import difflib
+import itertools
 import math
 import os
 import re
@@ -15,7 +16,7 @@ import pyarrow as pa
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.patterns import matching
-from protorail_jax.core.votes import Vote
+from protorail_jax.core.votes import MOST_VOTE, Vote
 from protorail_jax.telemetry.inventory import read_advice
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.samples import Reading
@@ -23,28 +24,14 @@ from protorail_jax.telemetry.sheets import Column
 from protorail_jax.telemetry.times import Times
 from protorail_jax.telemetry.trace import Trace
 
+FILE_NAME = "advice.csv"
 KIND, VM = "kind:", "vm:"  # before a target whose name means something else too
-MOST_VOTE = 5
 _COLUMNS = ("target", "vote", "note", "from", "until")
 _WORDS = {"down": "-1", "bad": "-1", "up": "1", "good": "1"}
 # A header such as "Start Date" or "valid_to" is one of these words, and perhaps some of the fillers.
 _LIMITS = {
-    "from": ("from", "since", "start", "starts", "begin", "begins", "first"),
-    "until": (
-        "until",
-        "till",
-        "to",
-        "through",
-        "end",
-        "ends",
-        "stop",
-        "expire",
-        "expires",
-        "expiry",
-        "expiration",
-        "deadline",
-        "last",
-    ),
+    "from": re.compile("from|since|starts?|begins?|first"),
+    "until": re.compile("until|till|to|through|ends?|stop|expir(es?|y|ation)|deadline|last"),
 }
 _FILLERS = re.compile("date|time|day|valid|effective|utc|_at$|_on$|_")
 
@@ -87,7 +74,7 @@ def _holds_dates(texts: pd.Series) -> bool:
 def _with_dates(table: pd.DataFrame, path: str) -> pd.DataFrame:
     """With the columns of dates under our names. Advice that lost its dates would hold for ever."""
     for header in table.columns.difference(_COLUMNS):
-        for name in (name for name, words in _LIMITS.items() if _FILLERS.sub("", header) in words):
+        for name in (name for name, words in _LIMITS.items() if words.fullmatch(_FILLERS.sub("", header))):
             if name in table:
                 raise InputError(f"{path} has two columns for {name!r}, one of them {header!r}; keep one.")
             table = table.rename(columns={header: name})
@@ -124,6 +111,19 @@ def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row
 
 def write(path: Path, rows: Sequence[Row]) -> None:
     files.write_csv(path, pd.DataFrame(rows, columns=_COLUMNS))
+
+
+def save(rows: Sequence[Row], folder: Path) -> Path:
+    """Writes advice.csv, or advice.1.csv and so on if a different file has that name. Returns the path."""
+    numbered = (f"advice.{number}.csv" for number in itertools.count(1))
+    with files.draft_in(folder) as draft:
+        write(draft / FILE_NAME, rows)
+        content = (draft / FILE_NAME).read_bytes()
+        paths = (folder / name for name in itertools.chain([FILE_NAME], numbered))
+        path = next(
+            own for own in paths if not own.exists() or (own.is_file() and own.read_bytes() == content)
+        )
+        return (draft / FILE_NAME).replace(path)
 
 
 def _vms(target: str, trace: Trace) -> tuple[int, ...]:

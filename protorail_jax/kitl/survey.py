@@ -11,8 +11,8 @@ import scipy.special
 from protorail_jax.core.arrays import Array
 from protorail_jax.kitl.dialogue import ActionCard, PrototypeCard, shape_gap
 from protorail_jax.learning.examples import Examples, take
+from protorail_jax.learning.inference import assess
 from protorail_jax.learning.trainer import Trainer
-from protorail_jax.model import prototypes
 from protorail_jax.model.prototypes import Params
 
 SURVEY_STEPS = 48  # of time, each with all of its entities
@@ -62,34 +62,31 @@ def sample_of(examples: Examples, phase: np.ndarray | None) -> Sample:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _measure(trainer: Trainer, params: Params, alive: Array, examples: Examples, times: Array) -> Survey:
-    entities = jnp.arange(examples.size.shape[1])
-
-    def at(time: Array) -> Survey:
-        batch = take(examples, jnp.full_like(entities, time), entities)
-        embeddings = prototypes.embed(trainer.encoder, params, batch.observation)
-        distances = prototypes.squared_distances(embeddings, params.prototypes)
-        logits = prototypes.logits(params, alive, embeddings, distances, trainer.head)
-        return Survey(
-            entity=entities,
-            embedding=embeddings,
-            prototype=prototypes.nearest(distances, alive),
-            distance=jnp.where(alive, distances, jnp.inf).min(axis=-1),
-            action=jax.nn.sigmoid(logits),
-            expert=batch.target,
-            shortfall=trainer.objective.shortfall(logits, batch),
-            size=batch.size,
-        )
-
-    return jax.lax.map(at, times)
+    tables = examples.summary, examples.sequences, examples.signature
+    outputs = assess(trainer.encoder, trainer.head, params, alive, *tables, times)
+    batch = take(
+        examples._replace(sequences=None),
+        *jnp.meshgrid(times, jnp.arange(examples.size.shape[1]), indexing="ij"),
+    )
+    distance = jnp.square(trainer.rule.place(outputs.embedding - params.prototypes[outputs.prototype])).sum(
+        axis=-1
+    )
+    shortfall = trainer.objective.shortfall(outputs.logit, batch)
+    return Survey(
+        batch.entity,
+        outputs.embedding,
+        outputs.prototype,
+        distance,
+        outputs.rate,
+        batch.target,
+        shortfall,
+        batch.size,
+    )
 
 
 def survey_of(trainer: Trainer, params: Params, alive: Array, examples: Examples, sample: Sample) -> Survey:
     table = jax.device_get(_measure(trainer, params, alive, examples, sample.times))
-    survey = Survey(*(field[table.size > 0] for field in table))
-    if size := trainer.encoder.kind_size:  # the other coordinates hold the hour's state
-        gaps = survey.embedding[:, :size] - np.asarray(params.prototypes)[survey.prototype, :size]
-        survey = survey._replace(distance=np.square(gaps).sum(axis=1))
-    return survey
+    return Survey(*(field[table.size > 0] for field in table))
 
 
 def distance_entropy(distances: Array) -> float:
@@ -160,22 +157,11 @@ def doubtful_entities(survey: Survey, entities: int, threshold: float) -> list[i
 
 def action_card(survey: Survey, sample: Sample, entity: int) -> ActionCard:
     own = Survey(*(field[survey.entity == entity] for field in survey))
-    action, expert, entropy, short, wasteful = (
-        float(values.sum() / max(len(values), 1))
-        for values in (
-            own.action,
-            own.expert,
-            action_entropy(own.action),
-            own.shortfall > 0,
-            _is_wasteful(own),
-        )
-    )
-    prototype, by_time = (
-        int(np.bincount(own.prototype, minlength=1).argmax()),
-        np.stack([own.action, own.expert]),
-    )
+    fields = own.action, own.expert, action_entropy(own.action), own.shortfall > 0, _is_wasteful(own)
+    action, expert, entropy, short, wasteful = (float(each.sum() / max(len(each), 1)) for each in fields)
+    prototype, profile = int(np.bincount(own.prototype, minlength=1).argmax()), sample.profiles[entity]
     return ActionCard(
-        entity, prototype, action, expert, entropy, short, wasteful, sample.profiles[entity], by_time
+        entity, prototype, action, expert, entropy, short, wasteful, profile, np.stack(fields[:2])
     )
 
 

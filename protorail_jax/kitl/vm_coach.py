@@ -1,24 +1,18 @@
 """The loop on a fleet, as the `coach` of a PrototypePolicy."""
 
-import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
 
-import jax
 import numpy as np
 
-from protorail_jax.core.arrays import Numeric
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
-from protorail_jax.core.votes import Vote
-from protorail_jax.kitl.advice import Votes
+from protorail_jax.core.votes import MOST_VOTE, Vote, tally
 from protorail_jax.kitl.dialogue import ActionVote, Exchange, Source, VmVote
 from protorail_jax.kitl.loop import ALONE, Coached, Context, train_with_feedback
 from protorail_jax.kitl.query_building import HeldOut
 from protorail_jax.kitl.scripted import scripted
-from protorail_jax.kitl.standing import MOST_VOTE
-from protorail_jax.learning import vm_examples
-from protorail_jax.learning.examples import Examples, make_examples
-from protorail_jax.learning.prototype_policy import Trained, standing_votes
+from protorail_jax.learning import kinds, vm_examples
+from protorail_jax.learning.examples import Examples
+from protorail_jax.learning.prototype_policy import Trained
 from protorail_jax.model.features import WINDOW_HOURS
 from protorail_jax.policy import Task, is_warm
 from protorail_jax.settings import QueryOptions
@@ -33,42 +27,44 @@ def held_out_of(fresh: Trained, past: Fleet, task: Task) -> HeldOut | None:
     """The training VMs in the calibration hours, which follow `past` and come before any test."""
     if task.held_out is None:
         return None
-    fleet, hours = task.held_out.select(fresh.vms), task.held_out.observed_hours()
-    hours = hours[hours >= past.live.shape[1]]
-    size = fleet.vcpus[:, hours].T * is_warm(fleet, hours, WINDOW_HOURS)
-    if not size.any():
+    hours = np.setdiff1d(task.held_out.observed_hours(), np.arange(past.live.shape[1]))
+    if not (task.held_out.live[:, hours].T & is_warm(task.held_out, hours, WINDOW_HOURS))[:, fresh.vms].any():
         return None
-    sequences = vm_examples.sequences_of(fleet, hours) if fresh.trainer.encoder.reads_sequence else None
-    summary, signature = vm_examples.summaries(fleet, hours, task.memo)
-    examples = make_examples(summary, fleet.cpu[:, hours].T, size, sequences)
-    examples = examples._replace(signature=jax.device_put(signature))
+    sequences = fresh.trainer.encoder.reads_sequence
+    examples = vm_examples.examples_of(
+        task.held_out, sequences=sequences, hours=hours, vms=fresh.vms, memo=task.memo
+    )
     vcpus = task.held_out.vcpus[:, hours].sum(axis=0).mean()
     return HeldOut(examples, float(vcpus / (task.site.admit_share * task.site.host_cores)))
 
 
-def votes_on_vms(exchanges: Iterable[Exchange], vms: np.ndarray) -> tuple[Vote, ...]:
-    """Of one seed. `vms` [E] is each entity's index in the fleet."""
-    tally = collections.Counter[int]()
-    for query, reply, _ in exchanges:
-        for command in reply.commands:
+def _standing(fresh: Trained, examples: Examples, past: Fleet, task: Task) -> np.ndarray:
+    """[E] each VM's votes in the task's advice, averaged over the training hours."""
+    masks = {}
+    if names := fresh.names[0]:  # all seeds start with the same kinds
+        entities, points = kinds.latest(examples)
+        centres = fresh.trainer.rule.place(np.asarray(fresh.states.params.prototypes)[0, [*names]])
+        kind = np.full(len(fresh.vms), -1)
+        kind[entities] = kinds.nearest_centre(points, np.asarray(centres))
+        masks = {name: kind == index for index, name in enumerate(names.values())}
+    return tally(task.advice, fresh.vms, vm_examples.training_hours(past), kinds=masks).mean(axis=0)
+
+
+def _votes_of(coached: Coached, index: int, seed: int, vms: np.ndarray, on_kinds: bool) -> tuple[Vote, ...]:
+    """The summed votes about the `seed` at `index`. `vms` [E] is each entity's index in the fleet."""
+    names = coached.names[index] if on_kinds else {}
+    total = {Vote(0, kind=name): coached.votes[index].prototype[slot] for slot, name in names.items()}
+    for query, reply, _ in coached.exchanges:
+        for command in reply.commands if query.seed == seed else ():
             if isinstance(command, ActionVote):
-                tally[int(vms[query.actions[command.position].entity])] += command.value
+                target = Vote(0, (int(vms[query.actions[command.position].entity]),))
             elif isinstance(command, VmVote):
-                tally[list(query.entities).index(command.vm)] += command.value
-    return tuple(Vote(_within_bounds(vote), (vm,)) for vm, vote in tally.items() if vote)
-
-
-def _within_bounds(vote: Numeric) -> float:
-    return float(np.clip(vote, -MOST_VOTE, MOST_VOTE))
-
-
-def _advice(coached: Coached, vms: np.ndarray, task: Task) -> tuple[tuple[Vote, ...], ...]:
-    def of_one(seed: int, votes: Votes, names: Mapping[int, str]) -> tuple[Vote, ...]:
-        on_kinds = [Vote(_within_bounds(votes.prototype[slot]), kind=name) for slot, name in names.items()]
-        own = [exchange for exchange in coached.exchanges if exchange.query.seed == seed]
-        return *(vote for vote in on_kinds if vote.vote), *votes_on_vms(own, vms)
-
-    return tuple(map(of_one, task.seeds, coached.votes, coached.names))
+                target = Vote(0, (list(query.entities).index(command.vm),))
+            else:
+                continue
+            total[target] = total.get(target, 0) + command.value
+    bounded = {target: float(np.clip(vote, -MOST_VOTE, MOST_VOTE)) for target, vote in total.items() if vote}
+    return tuple(target._replace(vote=vote) for target, vote in bounded.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +78,7 @@ class VmCoach:
         context = context._replace(
             held_out=held_out_of(fresh, past, task),
             names=fresh.names,
-            standing=standing_votes(fresh, examples, past, task)[0],  # all seeds start with the same kinds
+            standing=_standing(fresh, examples, past, task),
             advised=frozenset(vote.kind for vote in task.advice if vote.kind),
         )
         coached = train_with_feedback(
@@ -98,9 +94,9 @@ class VmCoach:
             record=task.record,
             context=context,
         )
-        trained = fresh._replace(states=coached.states, gates=coached.gates, names=coached.names)
-        if fresh.trainer.encoder.kind_size:
-            trained = trained._replace(advice=_advice(coached, fresh.vms, task))
+        on_kinds = fresh.trainer.rule.tells_kinds
+        votes = tuple(_votes_of(coached, *own, fresh.vms, on_kinds) for own in enumerate(task.seeds))
+        trained = fresh._replace(states=coached.states, gates=coached.gates, names=coached.names, votes=votes)
         return trained, coached.exchanges
 
     def __call__(self, fresh: Trained, examples: Examples, past: Fleet, task: Task) -> Trained:

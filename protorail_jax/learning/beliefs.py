@@ -1,19 +1,18 @@
 """What the model adds to history for the planner: each VM's odds of a surprise, and a new VM's peers."""
 
 import numpy as np
-import scipy.optimize
-import scipy.special
 
 from protorail_jax.core.arrays import Tree
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.core.memo import Memo
-from protorail_jax.learning.inference import Explained, explain
+from protorail_jax.learning.inference import explain
 from protorail_jax.model import Encoder, Head
+from protorail_jax.model.prototypes import Outputs
 from protorail_jax.policy import WARM_HOURS, Beliefs
 
 FIT_HOURS = 48  # of the past, on which the odds are fitted
 MOST_FACTOR = 8.0  # either way: a few weeks hold too few surprises to say more
-_RIDGE = 10.0
+_RIDGE = 10.0  # keeps the odds even where there are few surprises to learn from
 
 
 def _surprised(fleet: Fleet, hour: int) -> np.ndarray:
@@ -22,21 +21,7 @@ def _surprised(fleet: Fleet, hour: int) -> np.ndarray:
     return day.max(axis=1) > 1.25 * week.max(axis=1) + 0.05
 
 
-def _logistic_weights(inputs: np.ndarray, outcome: np.ndarray) -> np.ndarray:
-    """[1 + F] the bias first. The ridge keeps the odds even where there are few surprises to learn from."""
-
-    def loss_and_slope(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logit = weights[0] + inputs @ weights[1:]
-        error = scipy.special.expit(logit) - outcome
-        loss = np.logaddexp(0, logit).sum() - logit @ outcome + _RIDGE / 2 * weights[1:] @ weights[1:]
-        return loss, np.r_[error.sum(), error @ inputs + _RIDGE * weights[1:]]
-
-    return scipy.optimize.minimize(
-        loss_and_slope, np.zeros(1 + inputs.shape[1]), jac=True, method="L-BFGS-B"
-    ).x
-
-
-def _inputs(explained: Explained) -> np.ndarray:
+def _inputs(explained: Outputs) -> np.ndarray:
     return np.concatenate([explained.distances, explained.logit[..., None]], axis=-1, dtype=float)
 
 
@@ -44,9 +29,13 @@ def _surprise_factors(fit_inputs: np.ndarray, outcome: np.ndarray, inputs: np.nd
     """[...] each VM's odds of a surprise over the fleet's, by a regression fitted on [N, F] `fit_inputs`."""
     if outcome.all() or not outcome.any():
         return np.ones(inputs.shape[:-1])
-    mean, spread = fit_inputs.mean(axis=0), fit_inputs.std(axis=0) + 1e-6
-    weights = _logistic_weights((fit_inputs - mean) / spread, outcome)
-    odds = scipy.special.expit(weights[0] + (inputs - mean) / spread @ weights[1:])
+    from sklearn import linear_model, pipeline, preprocessing  # slow to import, and few commands need it
+
+    model = pipeline.make_pipeline(
+        preprocessing.StandardScaler(), linear_model.LogisticRegression(C=1 / _RIDGE)
+    )
+    odds = model.fit(fit_inputs, outcome).predict_proba(inputs.reshape(-1, inputs.shape[-1]))[:, 1]
+    odds = odds.reshape(inputs.shape[:-1])
     return np.clip(odds / outcome.mean(), 1 / MOST_FACTOR, MOST_FACTOR)
 
 

@@ -11,7 +11,7 @@ from protorail_jax.core.fleet import Fleet
 from protorail_jax.learning import inference, kinds, vm_examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy, params_of
 from protorail_jax.model.features import WINDOW_HOURS
-from protorail_jax.policy import WARM_HOURS, Task
+from protorail_jax.policy import Task
 from protorail_jax.telemetry.trace import Trace
 
 # An exemplar is there to be looked at, so it should show this much of a week, or of what the data has.
@@ -44,28 +44,20 @@ def _nearest_examples(
     )
     shown = _hours_shown(past, steps)[:, vms] * (np.asarray(examples.size) > 0)
     examples = examples._replace(size=examples.size * (shown >= _WHOLE * shown.max()))
-    nearest = jax.device_get(inference.exemplars(policy.encoder, params_of(parameters), examples))
+    nearest = jax.device_get(
+        inference.exemplars(policy.encoder, policy.head, params_of(parameters), parameters["alive"], examples)
+    )
     return dict(enumerate(zip(vms[nearest.entity], steps[nearest.time], strict=True)))
 
 
-def _typical_members(parameters: Tree, past: Fleet) -> dict[int, tuple[int, int]]:
-    """By slot, the present member whose last week lies nearest to the median of the members'."""
+def _typical_members(prototypes: np.ndarray, past: Fleet) -> dict[int, tuple[int, int]]:
+    """By slot, the present VM whose last week lies nearest to the kind."""
     vms, end = vm_examples.training_vms(past), past.observed_hours()[-1:]
-    centres = kinds.centres_of(parameters["prototypes"], parameters["alive"])
     points = vm_examples.summaries(past.select(vms), np.repeat(end, 2))[1][0]  # as compiled for training
-    nearest = kinds.nearest_centre(points, np.array([*centres.values()]))
     shown = _hours_shown(past, end)[0, vms] * past.live[vms, end[0]]
-
-    def typical(members: np.ndarray, centre: tuple[float, ...]) -> int:
-        middle = np.median(points[members], axis=0) if members.any() else centre
-        able = members if members.any() else np.ones_like(members)
-        able = able & (shown >= _WHOLE * shown[able].max())
-        return vms[np.where(able, np.square(points - middle).sum(axis=1), np.inf).argmin()]
-
-    return {
-        slot: (typical((nearest == index) & (shown >= WARM_HOURS), centre), end[0])
-        for index, (slot, centre) in enumerate(centres.items())
-    }
+    whole = shown >= _WHOLE * shown.max()
+    nearest = kinds.nearest_centre(prototypes, points[whole])
+    return {slot: (vm, end[0]) for slot, vm in enumerate(vms[whole][nearest])}
 
 
 def prototypes_of(
@@ -74,8 +66,8 @@ def prototypes_of(
     """One seed's live prototypes, with exemplars from the trace that it was trained on."""
     past = trace.fleet
     chosen = (
-        _typical_members(parameters, past)
-        if policy.tells_kinds
+        _typical_members(np.asarray(policy.rule.place(parameters["prototypes"])), past)
+        if policy.rule.tells_kinds
         else _nearest_examples(policy, parameters, past, task)
     )
 

@@ -38,8 +38,6 @@ class HostLoss(Objective):
     # This share of the groups get their usage from any hour at all. Without it the model is too sure that
     # an idle VM stays idle, and no multiple of a rate near 0 covers the burst.
     surprise: float = 0.05
-    # A gate scales its VM's weight, not its usage. Set where votes already change the rates directly.
-    gate_weighs: bool = False
 
     caution_range = (0.6, 4.0)
     by_the_hour = True  # summed peaks of a whole period would never coincide
@@ -75,10 +73,9 @@ class HostLoss(Objective):
         return batch._replace(observation=batch.observation._replace(summary=summary), target=target)
 
     def loss(self, state: Any, logits: Array, batch: Batch, gate: Array) -> Array:
-        """A VM's gate multiplies its usage, or with `gate_weighs` its size."""
+        """A VM's gate multiplies its usage."""
         chex.assert_equal_shape([logits, batch.target, gate])
-        weight, gate = (gate, jnp.ones_like(gate)) if self.gate_weighs else (1, gate)
-        size = (weight * batch.size / batch.size.mean()).reshape(-1, self.group_size)
+        size = (batch.size / batch.size.mean()).reshape(-1, self.group_size)
         reserved = (jax.nn.sigmoid(logits).reshape(size.shape) * size).sum(axis=1)
         used = ((gate * batch.target).reshape(size.shape) * size).sum(axis=1)
         if batch.slots is not None:  # peaks within an hour need not coincide

@@ -1,4 +1,4 @@
-"""A trained model over whole tables of examples."""
+"""A trained model over whole tables of examples, and over the hours of a fleet."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -15,19 +15,12 @@ from protorail_jax.core.history import History, Present, map_history
 from protorail_jax.core.memo import Memo
 from protorail_jax.learning.examples import Examples, UsageSequences
 from protorail_jax.learning.vm_examples import summaries
-from protorail_jax.model import features, prototypes
+from protorail_jax.model import features
 from protorail_jax.model.encoders import Encoder, Observation
 from protorail_jax.model.heads import Head
-from protorail_jax.model.prototypes import Params, params_of
+from protorail_jax.model.prototypes import Outputs, Params, forward, params_of
 
 TreeT = TypeVar("TreeT")
-
-
-class Assessment(NamedTuple):
-    """[T, E] each, and a leading seed axis where the model has one."""
-
-    rate: Array
-    prototype: Array  # the nearest
 
 
 class Exemplars(NamedTuple):
@@ -35,22 +28,10 @@ class Exemplars(NamedTuple):
 
     time: Array
     entity: Array
-    distance: Array  # squared
 
 
-def _embed_step(
-    encoder: Encoder,
-    params: Params,
-    summary: Array,
-    sequences: UsageSequences | None,
-    signature: Array | None,
-    time: Array,
-) -> Array:
-    entities = jnp.arange(summary.shape[1])
-    sequence = None if sequences is None else sequences.gather(jnp.full_like(entities, time), entities)
-    return prototypes.embed(
-        encoder, params, Observation(summary[time], sequence, None if signature is None else signature[time])
-    )
+def of_seed(tree: TreeT, index: int) -> TreeT:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
 
 
 @jit_small_steps(static=("encoder", "head"))
@@ -62,68 +43,41 @@ def assess(
     summary: Array,
     sequences: UsageSequences | None,
     signature: Array | None = None,
-) -> Assessment:
-    """One seed's model on a [T, E, F] table, a step of time at a time."""
+    times: Array | None = None,
+) -> Outputs:
+    """[T, E] one seed's model on tables as in `Examples`, at the steps `times` or else at all."""
+    entities = jnp.arange(summary.shape[1])
 
-    def at(time: Array) -> Assessment:
-        embeddings = _embed_step(encoder, params, summary, sequences, signature, time)
-        distances = prototypes.squared_distances(embeddings, params.prototypes)
-        return Assessment(
-            prototypes.rates(params, alive, embeddings, head), prototypes.nearest(distances, alive)
-        )
+    def at(time: Array) -> Outputs:
+        sequence = None if sequences is None else sequences.gather(jnp.full_like(entities, time), entities)
+        observation = Observation(summary[time], sequence, None if signature is None else signature[time])
+        return forward(encoder, head, params, alive, observation)
 
-    return jax.lax.map(at, jnp.arange(len(summary)))
-
-
-def of_seed(tree: TreeT, index: int) -> TreeT:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
+    return jax.lax.map(at, jnp.arange(len(summary)) if times is None else times)
 
 
-@jit_small_steps(static="encoder")
-def exemplars(encoder: Encoder, params: Params, examples: Examples) -> Exemplars:
+@jit_small_steps(static=("encoder", "head"))
+def exemplars(encoder: Encoder, head: Head, params: Params, alive: Array, examples: Examples) -> Exemplars:
     """Eq. 4's argmin over all the data, for one seed."""
-
-    def at(time: Array) -> tuple[Array, Array]:
-        embeddings = _embed_step(
-            encoder, params, examples.summary, examples.sequences, examples.signature, time
-        )
-        distances = prototypes.squared_distances(embeddings, params.prototypes)
-        distances = jnp.where(examples.size[time, :, None] > 0, distances, jnp.inf)
-        return distances.min(axis=0), distances.argmin(axis=0)
-
-    distance, entity = jax.lax.map(at, jnp.arange(len(examples.summary)))
-    time = distance.argmin(axis=0)
-    return Exemplars(time, entity[time, jnp.arange(len(time))], distance.min(axis=0))
+    tables = examples.summary, examples.sequences, examples.signature
+    distances = assess(encoder, head, params, alive, *tables).distances
+    distances = jnp.where(examples.size[..., None] > 0, distances, jnp.inf)
+    return Exemplars(*jnp.divmod(distances.reshape(-1, len(alive)).argmin(axis=0), examples.size.shape[1]))
 
 
-class Explained(NamedTuple):
-    """[S, T, V] each."""
-
-    rate: Array  # the model's own, before caution
-    logit: Array
-    prototype: Array  # the nearest
-    distances: Array  # [S, T, V, K] squared
-
-
-def explain_observed(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Explained:
+def explain_observed(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Outputs:
     """[S, V] for one hour's features, and `parameters` with a leading seed axis."""
-
-    def one_seed(own: Tree) -> Explained:
-        params, alive = params_of(own), own["alive"]
-        embeddings = prototypes.embed(encoder, params, observation)
-        distances = prototypes.squared_distances(embeddings, params.prototypes)
-        logit = prototypes.logits(params, alive, embeddings, distances, head)
-        return Explained(jax.nn.sigmoid(logit), logit, prototypes.nearest(distances, alive), distances)
-
-    return jax.vmap(one_seed)(parameters)
+    return jax.vmap(lambda own: forward(encoder, head, params_of(own), own["alive"], observation))(parameters)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Explain:
+    """Equal parts give equal functions, and so share their compiled code."""
+
     encoder: Encoder
     head: Head
 
-    def __call__(self, parameters: Tree, history: History, present: Present) -> Explained:
+    def __call__(self, parameters: Tree, history: History, present: Present) -> Outputs:
         return explain_observed(self.encoder, self.head, parameters, features.observe(history, present))
 
 
@@ -134,8 +88,12 @@ _explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EF
 
 def explained_hours(
     encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None
-) -> Iterator[Explained]:
-    """[S, V] for each hour, with an encoder that reads no sequence. All such share the features' program."""
+) -> Iterator[Outputs]:
+    """[S, V] for each hour. All encoders that read no sequence share the features and their program."""
+    if encoder.reads_sequence:
+        by_hour = map_history(_Explain(encoder, head), parameters, fleet, hours, features.WINDOW_HOURS)
+        yield from map(Outputs._make, zip(*by_hour, strict=True))
+        return
     parameters = jax.device_put(parameters)
     for summary, signature in zip(*summaries(fleet, hours, memo), strict=True):
         yield _explain_hour(encoder, head, parameters, Observation(summary, None, signature))
@@ -143,10 +101,7 @@ def explained_hours(
 
 def explain(
     encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None = None
-) -> Explained:
-    """Why a fleet's VMs get their rates. `parameters` have a leading seed axis."""
-    if encoder.reads_sequence:
-        by_hour = map_history(_Explain(encoder, head), parameters, fleet, hours, features.WINDOW_HOURS)
-        return Explained(*(field.swapaxes(0, 1) for field in by_hour))
+) -> Outputs:
+    """[S, T, V] why a fleet's VMs get their rates. `parameters` have a leading seed axis."""
     fields = zip(*explained_hours(encoder, head, parameters, fleet, hours, memo), strict=True)
-    return Explained(*(np.stack(field, axis=1) for field in fields))
+    return Outputs(*(np.stack(field, axis=1) for field in fields))

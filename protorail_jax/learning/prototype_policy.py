@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 import jax
 import numpy as np
 
-from protorail_jax.core import own_files, votes
+from protorail_jax.core import own_files
 from protorail_jax.core.arrays import Tree
 from protorail_jax.core.devices import Effort
 from protorail_jax.core.errors import InputError
@@ -19,13 +19,14 @@ from protorail_jax.learning import kinds, objectives, vm_examples
 from protorail_jax.learning.beliefs import beliefs_of
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
-from protorail_jax.learning.inference import explained_hours, of_seed
+from protorail_jax.learning.inference import explained_hours
 from protorail_jax.learning.losses import Gates, Terms
+from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes
 from protorail_jax.learning.trainer import Trainer, TrainState, init_seeds, train_until
-from protorail_jax.model import features, prototypes, signature
+from protorail_jax.model import features
 from protorail_jax.model.encoders import ENCODERS, Encoder
 from protorail_jax.model.heads import HEADS, Head
-from protorail_jax.model.prototypes import params_of
+from protorail_jax.model.prototypes import forward, params_of
 from protorail_jax.policy import Beliefs, Forecast, Policy, Task, has_history, is_warm, scaled
 from protorail_jax.settings import ModelOptions
 
@@ -40,7 +41,12 @@ class Trained(NamedTuple):
     gates: Gates  # leading axis S; actions are by entity
     vms: np.ndarray  # [E] the index in the fleet of each entity
     names: tuple[Mapping[int, str], ...]  # for each seed, what its prototype slots were named
-    advice: tuple[tuple[Vote, ...], ...] = ()  # for each seed, the votes of its dialogue that act on rates
+    votes: tuple[tuple[Vote, ...], ...] = ()  # for each seed, those of its dialogue
+
+    @property
+    def advice(self) -> tuple[tuple[Vote, ...], ...]:
+        """For each seed, the votes that stand as advice. With free prototypes, they act only as gates."""
+        return self.votes if self.trainer.rule.tells_kinds else ()
 
 
 # Runs training in place of the plain loop, from fresh states: how knowledge enters the loop.
@@ -62,7 +68,7 @@ class Recipe:
     weight_decay: float = 0.0
     refit_share: float = 0.0  # of the steps, repeated after calibration with its hours included
     reads_hour_marks: bool = True  # whether the encoder sees `features.HOUR_MARKS`
-    kinds: bool = False  # prototypes are kinds of workload, and votes act on the rates themselves
+    rule: FreePrototypes = FreePrototypes()  # noqa: RUF009 (it is frozen)
 
 
 PAPER = Recipe("cross_entropy", steps=300, batch_size=128, learning_rate=0.01, w1=0.1, w2=0.01, w3=0.1)
@@ -78,7 +84,7 @@ OURS = Recipe(
     weight_decay=0.1,
     refit_share=0.5,
     reads_hour_marks=False,
-    kinds=True,
+    rule=FixedKinds(),
 )
 
 
@@ -108,9 +114,7 @@ class PrototypePolicy(Policy):
     def encoder(self) -> Encoder:
         marks = features.HOUR_MARKS + (() if self.options.new_vm_priors else features.SERVICE_MARKS)
         ignored = features.indices_of(() if self.recipe.reads_hour_marks else marks)
-        fields = {"anchors": features.ANCHORS, "context": features.CONTEXT_FEATURES, "ignored": ignored}
-        if self.recipe.kinds:
-            fields |= {"anchors": 0, "kind_size": signature.SIZE}
+        fields = {"context": features.CONTEXT_FEATURES, "ignored": ignored, **self.recipe.rule.encoder_fields}
         return own_files.chosen(self.options.encoder, ENCODERS, Encoder, "encoder", **fields)
 
     @property
@@ -118,12 +122,14 @@ class PrototypePolicy(Policy):
         return own_files.chosen(self.options.head, HEADS, Head, "head")
 
     @property
-    def tells_kinds(self) -> bool:
-        return self.encoder.kind_size > 0 and self.head.has_prototypes
+    def rule(self) -> FreePrototypes:
+        """The recipe's, unless the user's own encoder or head leaves no room for kinds."""
+        has_room = self.encoder.kind_size and self.head.has_prototypes
+        return self.recipe.rule if has_room or not self.recipe.rule.tells_kinds else FreePrototypes()
 
     def objective_for(self, task: Task) -> objectives.Objective:
         by_name = {
-            "host": dataclasses.replace(HostLoss.for_task(task), gate_weighs=self.recipe.kinds),
+            "host": HostLoss.for_task(task),
             "cross_entropy": objectives.CrossEntropy(),
             "expectile": objectives.Expectile(),
             "quantile": objectives.Quantile(by_size=True),
@@ -165,6 +171,7 @@ class PrototypePolicy(Policy):
         return Trainer(
             encoder=self.encoder,
             head=self.head,
+            rule=self.rule,
             objective=self.objective_for(task),
             weights=Terms(recipe.w1, recipe.w2, recipe.w3, recipe.w4),
             prototypes=max(self.kept_kinds.centres) + 1 if self.kept_kinds else self.options.prototypes,
@@ -189,28 +196,23 @@ class PrototypePolicy(Policy):
 
     def _with_kinds(self, trained: Trained, examples: Examples) -> Trained:
         """Puts the prototypes on the fleet's kinds of workload, which are the same for every seed."""
-        if not self.tells_kinds:
+        if not self.rule.tells_kinds:
             return trained
-        if self.kept_kinds:
-            centres, names = self.kept_kinds
-        else:
-            centres = kinds.find(examples, self.options.prototypes)
-            names = kinds.default_names(examples, centres)
-        return trained._replace(
-            states=kinds.placed(trained.states, centres), names=(names,) * len(trained.names)
-        )
+        centres, names = self.kept_kinds or kinds.find(examples, self.options.prototypes)
+        points, alive = np.array(trained.states.params.prototypes), np.zeros(trained.states.alive.shape, bool)
+        for slot, centre in centres.items():
+            points[:, slot, : len(centre)], alive[:, slot] = centre, True
+        states = trained.states.with_prototypes(points)._replace(alive=alive)
+        return trained._replace(states=states, names=(names,) * len(trained.names))
 
     def fit(self, past: Fleet, task: Task) -> Trained:
         trainer, examples = self.trainer(task), self.examples(past, task)
         states, gates = init_seeds(trainer, task.seeds, examples)
         fresh = Trained(trainer, states, gates, vm_examples.training_vms(past), tuple({} for _ in task.seeds))
         fresh = self._with_kinds(fresh, examples)
-        # Advice enters after calibration. Earlier, it would change the caution, and so every VM's rate.
-        gated = dataclasses.replace(task, advice=()) if self.resolved.refit_share else task
-        if self.coach:
-            fresh = fresh._replace(gates=_advised_gates(fresh, examples, past, gated))
-            return _converged(self.coach(fresh, examples, past, task))
-        return _trained_on(fresh, examples, past, gated)
+        return _converged(
+            self.coach(fresh, examples, past, task) if self.coach else _trained(fresh, examples, task)
+        )
 
     def refit(self, state: Trained, past: Fleet, task: Task) -> Trained:
         """Goes on training on the longer past, through the end of the schedule again. Advice still holds."""
@@ -224,28 +226,26 @@ class PrototypePolicy(Policy):
         state = state._replace(states=states, gates=state.gates._replace(action=action[:, vms]), vms=vms)
         if not self.coach:
             state = self._with_kinds(state, examples)
-        elif self.tells_kinds and not self.kept_kinds:  # the dialogue's merges, splits and names hold
-            settled = [kinds.settle(of_seed(states, seed), examples) for seed in range(seeds)]
-            state = state._replace(states=jax.tree.map(lambda *leaves: np.stack(leaves), *settled))
-        return _trained_on(state, examples, past, task)
+        elif not self.kept_kinds:  # the dialogue's merges, splits and names hold
+            by_seed = zip(np.asarray(states.params.prototypes), np.asarray(states.alive), strict=True)
+            settled = np.stack([trainer.rule.settled(*own, examples) for own in by_seed])
+            state = state._replace(states=states.with_prototypes(settled))
+        return _converged(_trained(state, examples, task))
 
     def parameters(self, state: Trained) -> dict[str, Tree]:
         return {**state.states.params._asdict(), "alive": state.states.alive}
 
     def rates(self, parameters: dict[str, Tree], history: History, present: Present) -> Forecast:
-        params = params_of(parameters)
-        embeddings = prototypes.embed(self.encoder, params, features.observe(history, present))
-        rate = prototypes.rates(params, parameters["alive"], embeddings, self.head)
-        return scaled(rate, self.options.new_vm_priors | has_history(history, present))
+        observation = features.observe(history, present)
+        outputs = forward(self.encoder, self.head, params_of(parameters), parameters["alive"], observation)
+        return scaled(outputs.rate, self.options.new_vm_priors | has_history(history, present))
 
     def _rates_over(self, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Forecast:
-        """As `rates`, on features that all learners share."""
-        encoder, head = self.encoder, self.head
-        if type(self).rates is not PrototypePolicy.rates or encoder.reads_sequence or not head.has_prototypes:
+        """As `rates`, on features that all learners share. A subclass takes the general way."""
+        if type(self) is not PrototypePolicy:
             return super()._rates_over(parameters, fleet, hours, memo)
-        rate = np.stack(
-            [each.rate for each in explained_hours(encoder, head, parameters, fleet, hours, memo)], 1
-        )
+        by_hour = explained_hours(self.encoder, self.head, parameters, fleet, hours, memo)
+        rate = np.stack([each.rate for each in by_hour], axis=1)
         known = self.options.new_vm_priors | is_warm(fleet, hours, self.history_hours)
         forecast = scaled(rate, np.broadcast_to(known, rate.shape))
         return forecast._replace(floor=np.full(known.shape, forecast.floor, np.float32))
@@ -258,33 +258,15 @@ def has_prototypes(policy: Policy) -> TypeGuard[PrototypePolicy]:
     return isinstance(policy, PrototypePolicy) and policy.head.has_prototypes
 
 
-def standing_votes(trained: Trained, examples: Examples, past: Fleet, task: Task) -> np.ndarray:
-    """[S, E] each VM's votes in the task's advice, averaged over the training hours."""
-
-    def of_one(seed: int) -> np.ndarray:
-        masks = {}
-        if trained.trainer.encoder.kind_size and any(vote.kind for vote in task.advice):
-            state, entities = of_seed(trained.states, seed), np.arange(len(trained.vms))
-            members = kinds.members_of(examples, kinds.centres_of(state.params.prototypes, state.alive))
-            masks = {name: np.isin(entities, members[slot]) for slot, name in trained.names[seed].items()}
-        tally = votes.tally(task.advice, trained.vms, vm_examples.training_hours(past), kinds=masks)
-        return tally.mean(axis=0)
-
-    return np.stack([of_one(seed) for seed in range(len(trained.names))])
+def tells_kinds(policy: Policy) -> TypeGuard[PrototypePolicy]:
+    """Whether its prototypes are kinds of workload, which advice can name and a later training can keep."""
+    return isinstance(policy, PrototypePolicy) and policy.rule.tells_kinds
 
 
-def _advised_gates(trained: Trained, examples: Examples, past: Fleet, task: Task) -> Gates:
-    if not task.advice:
-        return trained.gates
-    action = trained.gates.action * votes.gate(standing_votes(trained, examples, past, task))
-    return trained.gates._replace(action=action)
-
-
-def _trained_on(start: Trained, examples: Examples, past: Fleet, task: Task) -> Trained:
-    """Trains to the last step. The task's advice is not kept in the gates, since a refit adds it anew."""
-    trainer, gates = start.trainer, _advised_gates(start, examples, past, task)
-    states = train_until(trainer, start.states, gates, trainer.steps, examples, task.progress, task.record)
-    return _converged(start._replace(states=states))
+def _trained(start: Trained, examples: Examples, task: Task) -> Trained:
+    trainer, states, gates = start[:3]
+    states = train_until(trainer, states, gates, trainer.steps, examples, task.progress, task.record)
+    return start._replace(states=states)
 
 
 def _converged(trained: Trained) -> Trained:

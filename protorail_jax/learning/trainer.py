@@ -1,9 +1,9 @@
-"""The one trainer. Encoder, head, objective and domain are its arguments; it is written for one seed."""
+"""The one trainer. Encoder, head, prototype rule, objective and domain are its arguments."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import chex
 import jax
@@ -29,6 +29,7 @@ from protorail_jax.learning import losses
 from protorail_jax.learning.examples import Batch, Examples, draw, take
 from protorail_jax.learning.losses import Gates, Terms
 from protorail_jax.learning.objectives import Objective
+from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes
 from protorail_jax.model import prototypes
 from protorail_jax.model.encoders import Encoder
 from protorail_jax.model.heads import QUADRATIC, Head
@@ -50,6 +51,9 @@ class TrainState(NamedTuple):
     objective: Any  # the objective's own state
     step: Array  # [] updates made so far
     key: jax.Array  # raw key data; each step folds in its number, so chunking changes nothing
+
+    def with_prototypes(self, points: Array) -> "TrainState":
+        return self._replace(params=self.params._replace(prototypes=points))
 
 
 class Drawn(NamedTuple):
@@ -91,18 +95,15 @@ class Trainer:
     learning_rate: float = 0.01
     weight_decay: float = 0.0  # on the encoder only
     head: Head = QUADRATIC
+    rule: FreePrototypes = None  # type: ignore[assignment]  # by default kinds, if the encoder has a signature
+
+    def __post_init__(self) -> None:
+        if self.rule is None:
+            object.__setattr__(self, "rule", FixedKinds() if self.encoder.kind_size else FreePrototypes())
 
     @property
     def slots(self) -> int:
         return (self.prototypes + self.spare_slots) * self.head.has_prototypes
-
-    def _of_kinds(self, own: Array, shared: Array) -> Array:
-        """[K, M] `own` in the signature's dimensions and `shared` in the rest, if the encoder has kinds.
-
-        Prototypes then differ only in their signature, so the current load cannot change which is nearest.
-        """
-        size = self.encoder.kind_size
-        return jnp.where(jnp.arange(own.shape[1]) < size, own, shared) if size else own
 
     def init(self, seed: Numeric, examples: Examples) -> TrainState:
         """Returns a fresh state from an integer or a key. Prototypes start at examples' embeddings."""
@@ -113,26 +114,26 @@ class Trainer:
         batch = take(examples, *draw(examples, batch_key, max(self.batch_size, 4 * self.slots)))
         embeddings, variables = self.encoder.init_with_output(encoder_key, batch.observation)
         alive = jnp.arange(self.slots) < self.prototypes
-        points = _spread_out(embeddings, prototype_key, self.slots)
-        points = self._of_kinds(points, jnp.zeros_like(points))
-        weights = self.head.init(weight_key, embeddings.shape[1], alive)
-        offset = self.head.logits(
-            weights, embeddings, prototypes.squared_distances(embeddings, points), alive
+        points = self.rule.at_start(_spread_out(embeddings, prototype_key, self.slots))
+        params = Params(
+            variables, points, self.head.init(weight_key, embeddings.shape[1], alive), jnp.zeros(())
         )
-        bias = jax.scipy.special.logit(jnp.clip(batch.target.mean(), 0.02, 0.98)) - offset.mean()
-        params, objective = (
-            Params(variables, points, weights, bias),
-            self.objective.init(objective_key, batch),
+        offset = prototypes.outputs_of(params, alive, embeddings, self.head).logit.mean()
+        params = params._replace(
+            bias=jax.scipy.special.logit(jnp.clip(batch.target.mean(), 0.02, 0.98)) - offset
         )
+        objective = self.objective.init(objective_key, batch)
         return TrainState(
             params, alive, _ADAM.init(params), objective, jnp.int32(0), jax.random.key_data(key)
         )
 
+    @final  # training in chunks calls its two halves, so a subclass changes those
     def step(self, state: TrainState, gates: Gates, examples: Examples) -> tuple[TrainState, Terms]:
         """Draws a batch and makes one update on Eq. 11. Returns the new state and the unweighted terms."""
-        return self._descend(state, *self._draw(state.key, state.step, gates, examples))
+        return self.update(state, *self.draw(state.key, state.step, gates, examples))
 
-    def _draw(self, key: jax.Array, step: Array, gates: Gates, examples: Examples) -> Drawn:
+    def draw(self, key: jax.Array, step: Array, gates: Gates, examples: Examples) -> Drawn:
+        """The batch of this `step`, from the `key` of a TrainState."""
         chex.assert_shape(
             gates.action, examples.size.shape[1:], custom_message="Give a gate for each entity."
         )
@@ -140,13 +141,12 @@ class Trainer:
         batch = self.objective.batch(examples, batch_key, self.batch_size)
         return Drawn(batch, _by_example(gates, batch), objective_key)
 
-    def _descend(
+    def update(
         self, state: TrainState, batch: Batch, gates: Gates, objective_key: Array
     ) -> tuple[TrainState, Terms]:
+        """One step of Adam on what `draw` gave."""
         gradient, (terms, logits) = jax.grad(_loss, has_aux=True)(state.params, self, state, batch, gates)
-        if self.encoder.kind_size:
-            shared = gradient.prototypes.sum(axis=0) / max(self.prototypes, 1)
-            gradient = gradient._replace(prototypes=self._of_kinds(0 * gradient.prototypes, shared))
+        gradient = gradient._replace(prototypes=self.rule.gradient(gradient.prototypes, self.prototypes))
         direction, optimiser = _ADAM.update(gradient, state.optimiser)
         # Outside _ADAM, since a refit rewinds `state.step` and with it the schedule.
         descent = optax.chain(
@@ -155,8 +155,7 @@ class Trainer:
         )
         updates, _ = descent.update(direction, descent.init(state.params), state.params)
         params = optax.apply_updates(state.params, updates)
-        points = jnp.clip(params.prototypes, -1, 1)
-        params = params._replace(prototypes=self._of_kinds(points, points[:1]))
+        params = params._replace(prototypes=self.rule.constrained(params.prototypes))
         objective = self.objective.update(state.objective, logits, batch, objective_key)
         return TrainState(params, state.alive, optimiser, objective, state.step + 1, state.key), terms
 
@@ -180,19 +179,19 @@ def gated_loss(
 def _loss(
     params: Params, trainer: Trainer, state: TrainState, batch: Batch, gates: Gates
 ) -> tuple[Array, tuple[Terms, Array]]:
-    embeddings = prototypes.embed(trainer.encoder, params, batch.observation)
-    distances = prototypes.squared_distances(embeddings, params.prototypes)
-    logits = prototypes.logits(params, state.alive, embeddings, distances, trainer.head)
+    outputs = prototypes.forward(trainer.encoder, trainer.head, params, state.alive, batch.observation)
     of_prototypes: tuple[Numeric, Numeric, Numeric] = 0.0, 0.0, 0.0
     if trainer.slots:
         of_prototypes = (
-            losses.representative(distances, state.alive, gates.prototype),
+            losses.representative(outputs.distances, state.alive, gates.prototype),
             losses.diversity(params.prototypes, state.alive, gates.pair),
-            losses.interpretable(distances, state.alive, gates.prototype),
+            losses.interpretable(outputs.distances, state.alive, gates.prototype),
         )
-    terms = Terms(*of_prototypes, trainer.objective.loss(state.objective, logits, batch, gates.action))
+    terms = Terms(
+        *of_prototypes, trainer.objective.loss(state.objective, *trainer.rule.gated(outputs, batch, gates))
+    )
     weighted = [weight * jnp.asarray(term) for weight, term in zip(trainer.weights, terms, strict=True)]
-    return sum(weighted[1:], weighted[0]), (terms, logits)
+    return sum(weighted[1:], weighted[0]), (terms, outputs.logit)
 
 
 def full_loss(
@@ -223,42 +222,28 @@ def _draw_chunk(trainer: Trainer, keys: Array, steps: Array, gates: Gates, examp
     def one_seed(own: tuple[jax.Array, Array, Gates], examples: Examples) -> Drawn:
         key, first, gates = own
         steps = first + jnp.arange(CHUNK_STEPS)
-        return jax.vmap(lambda step: trainer._draw(key, step, gates, examples))(steps)
+        return jax.vmap(lambda step: trainer.draw(key, step, gates, examples))(steps)
 
     return sharded_vmap(one_seed)((keys, steps, gates), examples)
 
 
 @jit_small_steps(static="trainer", effort=lambda _: MODERATE)
-def _step_chunk(
-    trainer: Trainer, own: tuple[TrainState, Array, Drawn | Gates], examples: Examples | None
-) -> tuple[TrainState, Terms]:
-    def one_seed(own: tuple[TrainState, Array, Any], examples: Examples | None) -> tuple[TrainState, Terms]:
-        state, until, given = own
-
-        def step(state: TrainState, drawn: Drawn) -> tuple[TrainState, Terms]:
-            stepped, terms = (
-                trainer.step(state, given, examples) if examples else trainer._descend(state, *drawn)
-            )
-            return jax.tree.map(
-                lambda new, old: jnp.where(state.step < until, new, old), stepped, state
-            ), terms
-
-        return lax.scan(step, state, None if examples else given, length=CHUNK_STEPS)
-
-    return sharded_vmap(one_seed)(own, examples)
-
-
-def advance(
-    trainer: Trainer, states: TrainState, gates: Gates, until: Array, examples: Examples
-) -> tuple[TrainState, Terms]:
+def _step_chunk(trainer: Trainer, states: TrainState, until: Array, drawn: Drawn) -> tuple[TrainState, Terms]:
     """CHUNK_STEPS more steps for every seed, each up to its own `until` [S]. Terms are [S, steps].
 
-    It is two programs, so that examples of another size compile only the smaller one again.
+    Drawing is a program of its own, so that examples of another size compile only that smaller one again.
     """
-    if type(trainer).step is not Trainer.step:  # a subclass's own step draws for itself
-        return _step_chunk(trainer, (states, until, gates), examples)
-    drawn = _draw_chunk(trainer, states.key, states.step, gates, examples)
-    return _step_chunk(trainer, (states, until, drawn), None)
+
+    def one_seed(own: tuple[TrainState, Array, Drawn], _: None) -> tuple[TrainState, Terms]:
+        state, until, drawn = own
+
+        def step(state: TrainState, drawn: Drawn) -> tuple[TrainState, Terms]:
+            stepped, terms = trainer.update(state, *drawn)
+            return optax.tree.where(state.step < until, stepped, state), terms
+
+        return lax.scan(step, state, drawn)
+
+    return sharded_vmap(one_seed)((states, until, drawn), None)
 
 
 class Stretch(NamedTuple):
@@ -279,7 +264,8 @@ class Stretch(NamedTuple):
         def train(own: Group, chunks: int) -> tuple[Group, np.ndarray]:
             (states, gates, until), history = own, []
             for _ in range(chunks):
-                states, terms = advance(self.trainer, states, gates, until, self.examples)
+                drawn = _draw_chunk(self.trainer, states.key, states.step, gates, self.examples)
+                states, terms = _step_chunk(self.trainer, states, until, drawn)
                 history.append(terms)
             return (states, gates, until), np.concatenate([np.stack(each, -1) for each in history], axis=1)
 
@@ -325,10 +311,10 @@ def train_until(
     return states
 
 
-@jit_small_steps(static="trainer")
-def held_out_batch(trainer: Trainer, examples: Examples) -> Batch:
-    """Drawn as in training, so that the two losses compare, but larger."""
-    return trainer.objective.batch(examples, jax.random.key(0), 8 * trainer.batch_size)
+@jit_small_steps(static=("trainer", "count"))
+def held_out_batch(trainer: Trainer, examples: Examples, count: int = 0) -> Batch:
+    """Drawn as in training, but larger and always the same, so that two models' losses compare."""
+    return trainer.objective.batch(examples, jax.random.key(0), count or 8 * trainer.batch_size)
 
 
 @jit_small_steps(static="trainer")

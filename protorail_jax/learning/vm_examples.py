@@ -59,6 +59,7 @@ def examples_of(
     sequences: bool = False,
     new_vms: bool = False,
     hours: np.ndarray | None = None,
+    vms: np.ndarray | None = None,
     memo: Memo | None = None,
 ) -> Examples:
     """Builds training examples from up to 2,000 VMs of a fleet. Call it outside `jit`.
@@ -68,10 +69,12 @@ def examples_of(
         sequences: Keep raw usage too, for an encoder that reads a sequence.
         new_vms: Include VMs that have less than a day of history.
         hours: [T] the fleet's hours to use. By default the newest six weeks, without the fleet's first day.
+        vms: [E] the fleet's VMs to use, in place of a sample.
         memo: A cache of features, to share between calls.
     """
     # VMs that come later are cut off first: even their empty columns would change the rounding.
-    fleet, hours = past.select(training_vms(past)), training_hours(past) if hours is None else hours
+    fleet = past.select(training_vms(past) if vms is None else vms)
+    hours = training_hours(past) if hours is None else hours
     size = fleet.vcpus[:, hours].T * (new_vms | is_warm(fleet, hours, WINDOW_HOURS))
     if not size.any():
         raise InputError(

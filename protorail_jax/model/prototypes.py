@@ -24,6 +24,16 @@ def params_of(parameters: dict[str, Tree]) -> Params:
     return Params(*(parameters[name] for name in Params._fields))
 
 
+class Outputs(NamedTuple):
+    """All that the model computes for B examples."""
+
+    embedding: Array  # [B, M]
+    distances: Array  # [B, K] squared, to each prototype slot
+    prototype: Array  # [B] the nearest live slot; 0 for a head without prototypes
+    logit: Array  # [B]
+    rate: Array  # [B] before any caution
+
+
 class Quadratic(NamedTuple):
     """logit(h) = curvature · |h|² + linear · h + constant."""
 
@@ -60,13 +70,19 @@ def nearest(distances: Array, alive: Array) -> Array:
     return jnp.argmin(jnp.where(alive, distances, jnp.inf), axis=-1)
 
 
-def logits(
-    params: Params, alive: Array, embeddings: Array, distances: Array, head: Head = QUADRATIC
-) -> Array:
+def outputs_of(params: Params, alive: Array, embeddings: Array, head: Head) -> Outputs:
+    """The model from [B, M] `embeddings` onward."""
     check_alive(alive, len(params.prototypes))
-    own = head.logits(params.weights, embeddings, distances, alive)
-    chex.assert_shape(own, embeddings.shape[:-1])
-    return params.bias + own
+    distances = squared_distances(embeddings, params.prototypes)
+    logit = params.bias + head.logits(params.weights, embeddings, distances, alive)
+    chex.assert_shape(logit, embeddings.shape[:-1])
+    prototype = nearest(distances, alive) if len(alive) else jnp.zeros(logit.shape, int)
+    return Outputs(embeddings, distances, prototype, logit, jax.nn.sigmoid(logit))
+
+
+def forward(encoder: Encoder, head: Head, params: Params, alive: Array, observation: Observation) -> Outputs:
+    """Runs the whole model. `alive` [K] says which slots hold a prototype."""
+    return outputs_of(params, alive, embed(encoder, params, observation), head)
 
 
 def rates(params: Params, alive: Array, embeddings: Array, head: Head = QUADRATIC) -> Array:
@@ -77,8 +93,7 @@ def rates(params: Params, alive: Array, embeddings: Array, head: Head = QUADRATI
         embeddings: [..., M] from `embed`.
         head: The head that `params` were trained with.
     """
-    distances = squared_distances(embeddings, params.prototypes)
-    return jax.nn.sigmoid(logits(params, alive, embeddings, distances, head))
+    return outputs_of(params, alive, embeddings, head).rate
 
 
 def quadratic_form(params: Params, alive: Array) -> Quadratic:

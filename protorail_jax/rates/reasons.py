@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.text import counted, percent
+from protorail_jax.learning.prototype_policy import tells_kinds
 from protorail_jax.policy import WARM_HOURS
-from protorail_jax.trained.advice import tells_kinds
 from protorail_jax.trained.model import Model
 
 _BECAUSE = {

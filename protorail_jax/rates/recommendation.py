@@ -14,9 +14,9 @@ from protorail_jax.core.patterns import matching
 from protorail_jax.core.text import counted
 from protorail_jax.evaluation import guardrails
 from protorail_jax.evaluation.advised import advised as with_votes
-from protorail_jax.learning.inference import Explained
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model.heads import QUADRATIC
+from protorail_jax.model.prototypes import Outputs
 from protorail_jax.policy import Forecast, pool_by_service
 from protorail_jax.rates import safety
 from protorail_jax.rates.hot_hosts import Seen
@@ -68,7 +68,7 @@ class Recommendation:
         return f"{synthetic}Rates of ProtoRAIL model {self.model.id}, for {period}."
 
 
-def _explanation(model: Model, explained: Explained | None) -> dict[str, Any]:
+def _explanation(model: Model, explained: Outputs | None) -> dict[str, Any]:
     """A policy without prototypes leaves these columns empty."""
     if explained is None or not has_prototypes(model.policy):
         blank = {"prototype": "", "prototype_slot": np.nan, "exemplar_vm": "", "exemplar_until": ""}

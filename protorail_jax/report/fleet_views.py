@@ -11,7 +11,7 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.padding import padded_fleet, round_size, staggered
 from protorail_jax.evaluation.protocol import split_clusters
 from protorail_jax.learning.exemplars import Prototype
-from protorail_jax.learning.inference import Assessment, explain
+from protorail_jax.learning.inference import explain
 from protorail_jax.learning.prototype_policy import PrototypePolicy, has_prototypes
 from protorail_jax.model.features import WINDOW_HOURS
 from protorail_jax.policy import Policy, is_warm
@@ -39,7 +39,7 @@ def _week_before(fleet: Fleet, vms: np.ndarray, hour: int) -> np.ndarray:
 
 def _assessed(
     policy: PrototypePolicy, parameters: Tree, fleet: Fleet, hours: np.ndarray, max_cluster_vms: int
-) -> Assessment:
+) -> tuple[np.ndarray, np.ndarray]:
     """A large fleet goes cluster by cluster: that bounds memory, and gives VMs the replay's neighbours."""
     vms, one_seed = len(fleet.live), jax.tree.map(lambda leaf: leaf[None], parameters)
     rate, prototype = np.zeros((len(hours), vms), np.float32), np.zeros((len(hours), vms), int)
@@ -49,7 +49,7 @@ def _assessed(
         cluster = fleet if count == vms else padded_fleet(fleet, members, staggered(round_size(count)))
         own = explain(policy.encoder, policy.head, one_seed, cluster, hours)
         rate[:, members], prototype[:, members] = own.rate[0, :, :count], own.prototype[0, :, :count]
-    return Assessment(rate, prototype)
+    return rate, prototype
 
 
 def groups_of(
@@ -65,8 +65,8 @@ def groups_of(
         return []
     fleet, day = trace.fleet, np.arange(last_hour + 1 - HOURS_PER_DAY, last_hour + 1)
     rated = fleet.live[:, day].T & (policy.options.new_vm_priors | is_warm(fleet, day, WINDOW_HOURS))
-    assessed = _assessed(policy, parameters, fleet, day, max_cluster_vms)
-    nearest = np.where(rated, assessed.prototype, -1)
+    rates, nearest = _assessed(policy, parameters, fleet, day, max_cluster_vms)
+    nearest = np.where(rated, nearest, -1)
     groups = []
     for prototype in prototypes:
         # VMs pass from one prototype to another in a day, so members are taken at the exemplar's time of day.
@@ -74,7 +74,7 @@ def groups_of(
         step = (exemplar_hour - day[0]) % HOURS_PER_DAY
         vms = np.flatnonzero(nearest[step] == prototype.slot)
         sizes = fleet.vcpus[vms, day[step]]
-        rate = np.average(assessed.rate[step, vms], weights=sizes) if len(vms) else np.nan
+        rate = np.average(rates[step, vms], weights=sizes) if len(vms) else np.nan
         exemplar, members = np.array(prototype.trajectory, float), _week_before(fleet, sample(vms), day[step])
         panel = Panel(prototype.name, exemplar, f"VM {prototype.vm_id}", members, len(vms))
         groups.append(Group(prototype, panel, float(rate), np.flatnonzero(nearest[-1] == prototype.slot)))

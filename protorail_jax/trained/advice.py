@@ -7,8 +7,7 @@ import numpy as np
 from protorail_jax.core.votes import Vote
 from protorail_jax.kitl import standing
 from protorail_jax.learning import kinds
-from protorail_jax.learning.prototype_policy import PrototypePolicy, has_prototypes
-from protorail_jax.policy import Policy
+from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained.model import Model
 from protorail_jax.trained.next_period import next_period
@@ -28,13 +27,7 @@ def advised_on(model: Model, trace: Trace) -> tuple[Model, list[str]]:
     return dataclasses.replace(model, votes=votes), gone
 
 
-def tells_kinds(policy: Policy) -> bool:
-    return has_prototypes(policy) and policy.tells_kinds
-
-
-def keeping_kinds(policy: Policy, earlier: Model) -> Policy:
+def keeping_kinds(policy: PrototypePolicy, earlier: Model) -> PrototypePolicy:
     """`policy`, set to train with the kinds and names of the `earlier` model. Both must tell kinds."""
-    assert isinstance(policy, PrototypePolicy)
-    centres = kinds.centres_of(earlier.parameters["prototypes"], earlier.parameters["alive"])
     names = {each.slot: each.name for each in earlier.prototypes}
-    return dataclasses.replace(policy, kept_kinds=kinds.Kinds(centres, names))
+    return dataclasses.replace(policy, kept_kinds=kinds.kinds_of(earlier.parameters["prototypes"], names))

@@ -34,7 +34,7 @@ from protorail_jax.trained.drift import USAGE_BANDS, Reference
 from protorail_jax.trained.model import Caution, Model, Origin
 from protorail_jax.trained.parts import MissingPartError, describe, offered, own_names, rebuild
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 PROBE_TOLERANCE = 1e-3  # devices round differently
 _STATE = re.compile(r"state-[0-9a-f]{12}")
@@ -242,7 +242,7 @@ def _load(folder: Path, own: list[Any]) -> Model:
         )
     try:
         manifest.pop("features")
-        manifest = migration.from_format_2(manifest) if manifest["format_version"] < 3 else manifest
+        manifest = migration.upgraded(manifest)
         model = _model(manifest, _read_state(folder, manifest), own)
         _check(model)
         unchanged = _gives_its_rates(model, manifest["probe_rates"])

@@ -10,8 +10,9 @@ from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.memo import Memo
 from protorail_jax.evaluation import protocol
-from protorail_jax.learning.inference import Explained, explain
+from protorail_jax.learning.inference import explain
 from protorail_jax.learning.prototype_policy import has_prototypes
+from protorail_jax.model.prototypes import Outputs
 from protorail_jax.trained.model import Model
 
 PRESENT_HOURS = HOURS_PER_DAY  # a VM without a row for longer than this has left
@@ -23,7 +24,7 @@ class NextPeriod(NamedTuple):
     base: Array
     margin: Array
     floor: Array
-    explained: Explained | None  # if the policy has prototypes
+    explained: Outputs | None  # if the policy has prototypes
 
 
 def last_seen(fleet: Fleet) -> np.ndarray:

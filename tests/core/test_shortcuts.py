@@ -132,11 +132,11 @@ def test_a_vm_that_comes_later_changes_no_bit_of_the_examples():
     jax.tree.map(np.testing.assert_array_equal, *map(vm_examples.examples_of, (longer, FLEET)))
 
 
-def test_training_in_chunks_takes_the_trainers_own_step():
+def test_training_in_chunks_takes_the_trainers_own_update():
     @dataclasses.dataclass(frozen=True)
     class Marked(Trainer):
-        def step(self, state, gates, examples):
-            stepped, terms = super().step(state, gates, examples)
+        def update(self, state, *drawn):
+            stepped, terms = super().update(state, *drawn)
             return stepped._replace(step=stepped.step + 2 * (state.step == 9)), terms
 
     examples, trained = vm_examples.examples_of(FLEET), []

@@ -10,6 +10,7 @@ import pytest
 from protorail_jax.cli import main
 from protorail_jax.evaluation.calibration import Calibrated
 from protorail_jax.learning.prototype_policy import OURS, PrototypePolicy, Trained
+from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.learning.trainer import TrainState
 from protorail_jax.model import features
 from protorail_jax.model.encoders import Observation
@@ -66,7 +67,7 @@ def drawn_params(encoder, slots):
 
 @pytest.fixture(scope="session")
 def model(trace):
-    policy = PrototypePolicy(dataclasses.replace(OURS, kinds=False))  # drawn weights make no kinds
+    policy = PrototypePolicy(dataclasses.replace(OURS, rule=FreePrototypes()))  # drawn weights make no kinds
     trainer = policy.trainer(Task())
     alive = ~np.isin(np.arange(trainer.slots), [1, 4])  # as a merge leaves them
     params, alive = jax.tree.map(

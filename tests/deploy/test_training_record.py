@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 @pytest.fixture
 def chunks(monkeypatch):
     """Counts the chunks that are trained, and interrupts the one numbered `fatal`."""
-    count, advance = {"done": 0, "fatal": None}, trainer.advance
+    count, advance = {"done": 0, "fatal": None}, trainer._step_chunk
 
     def counted(*arguments):
         count["done"] += 1
@@ -32,7 +32,7 @@ def chunks(monkeypatch):
             raise KeyboardInterrupt
         return advance(*arguments)
 
-    monkeypatch.setattr(trainer, "advance", counted)
+    monkeypatch.setattr(trainer, "_step_chunk", counted)
     return count
 
 

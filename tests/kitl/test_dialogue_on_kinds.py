@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.kitl import effects, standing, votes_as_advice
+from protorail_jax.kitl import effects, standing
 from protorail_jax.kitl.answers import BadAnswer, parse, text_of
 from protorail_jax.kitl.dialogue import Merge, Reply
 from protorail_jax.model import signature
@@ -110,6 +110,6 @@ def test_standing_advice_shows_in_the_dialogue_and_keeps_its_kind(plain, tmp_pat
 
 def test_saved_advice_never_replaces_a_file_that_differs(tmp_path):
     (tmp_path / "advice.csv").write_text("target,vote\nmine,-1\n")
-    saved = [votes_as_advice.save([standing.Row(vm, -1)], tmp_path).name for vm in ("a", "b", "a")]
+    saved = [standing.save([standing.Row(vm, -1)], tmp_path).name for vm in ("a", "b", "a")]
     assert saved == ["advice.1.csv", "advice.2.csv", "advice.1.csv"]
     assert "mine" in (tmp_path / "advice.csv").read_text()

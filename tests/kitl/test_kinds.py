@@ -77,7 +77,9 @@ def test_each_vm_keeps_its_kind_which_is_named_for_its_behaviour(model, table):
 def test_a_fleet_of_few_distinct_vms_gets_no_empty_kind():
     examples = examples_of(pr.load_trace(TABLE).fleet)
     two = np.resize(np.float32([0.1, 0.3]), examples.signature.shape[::-1][1]).reshape(1, -1, 1)
-    centres = kinds.find(examples._replace(signature=np.broadcast_to(two, examples.signature.shape)), 6)
+    centres = kinds.find(
+        examples._replace(signature=np.broadcast_to(two, examples.signature.shape)), 6
+    ).centres
     np.testing.assert_allclose([*centres.values()], [[0.1] * 5, [0.3] * 5], atol=1e-4)
 
 

@@ -6,12 +6,15 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from sklearn.metrics import adjusted_rand_score
 
-from experiments.study_jobs.feedback import adjusted_rand_index
 from protorail_jax.kitl import advice
 from protorail_jax.kitl.answers import parse
-from protorail_jax.kitl.dialogue import Reply
-from protorail_jax.kitl.loop import EXTRA_STEPS, train_with_feedback
+from protorail_jax.kitl.dialogue import Merge, Reply, Split
+from protorail_jax.kitl.dialogue_state import EXTRA_STEPS
+from protorail_jax.kitl.loop import train_with_feedback
+from protorail_jax.kitl.query_building import Subject
+from protorail_jax.kitl.regrouping import regroup
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.survey import sample_of, survey_of
 from protorail_jax.kitl.vm_coach import hour_of_day
@@ -19,6 +22,7 @@ from protorail_jax.learning import gated_loss
 from protorail_jax.learning.examples import take
 from protorail_jax.learning.inference import of_seed
 from protorail_jax.learning.prototype_policy import OURS, PAPER, PrototypePolicy
+from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.learning.trainer import init_seeds, train_until
 from protorail_jax.learning.vm_examples import training_vms
 from protorail_jax.model import prototypes
@@ -55,7 +59,9 @@ def paper():
 @pytest.fixture(scope="module")
 def ours():
     """The host-level loss, with the paper's weights: its own are too light to hold prototypes to kinds."""
-    return Setup(dataclasses.replace(OURS, kinds=False, steps=300, w1=PAPER.w1, w2=PAPER.w2, w3=PAPER.w3))
+    return Setup(
+        dataclasses.replace(OURS, rule=FreePrototypes(), steps=300, w1=PAPER.w1, w2=PAPER.w2, w3=PAPER.w3)
+    )
 
 
 @pytest.fixture
@@ -121,7 +127,7 @@ def test_no_votes_give_equation_8_and_a_vote_scales_only_its_own_summand(paper, 
         "4,1 = 1": [0, up * plain.diversity[1, 4], 0, 0],
         "a1 = -1": [0, 0, 0, down * of_entity],
     }.items():
-        voted = advice.carry_out(advised, *parse(text, query), query, None)
+        voted = Subject.carry_out(None, advised, *parse(text, query), query, None)
         np.testing.assert_allclose(plain.terms(voted.votes) - neutral, change, rtol=2e-3, err_msg=text)
 
 
@@ -163,7 +169,9 @@ def test_a_merge_takes_the_mean_and_carries_the_rest_along(paper, advised):
     before, measured = advised.state, paper.survey(advised.state)
     advised.votes.prototype[[1, 4]] = -1, -2
     advised.votes.pair[[1, 4, 4, 2], [4, 1, 2, 4]] = 1
-    state, votes, names, _ = advice.merge(advised._replace(names={4: "web"}), 4, 1, measured.embedding)
+    state, votes, names, _ = regroup(
+        advised._replace(names={4: "web"}), Merge(4, 1), paper.trainer, measured.embedding, paper.examples
+    )
     assert np.flatnonzero(state.alive).tolist() == [0, 1, 2, 3, 5]
     np.testing.assert_allclose(state.params.prototypes[1], before.params.prototypes[[1, 4]].mean(axis=0))
     moments = [own.optimiser[1].nu.prototypes for own in (state, before)]
@@ -182,7 +190,7 @@ def test_a_split_starts_on_the_farthest_member_and_changes_no_action(paper, advi
     measured = paper.survey(advised.state)
     slot = int(np.bincount(measured.prototype).argmax())
     advised.votes.prototype[slot] = -1
-    state, votes, *_ = advice.split(advised, slot, measured.embedding)
+    state, votes, *_ = regroup(advised, Split(slot), paper.trainer, measured.embedding, paper.examples)
     farthest = np.where(measured.prototype == slot, measured.distance, 0).argmax()
     assert state.alive.sum() == 7 and votes.prototype[6] == -1
     np.testing.assert_array_equal(state.params.prototypes[6], measured.embedding[farthest])
@@ -214,14 +222,7 @@ def test_the_script_finds_the_planted_kinds_in_most_seeds(recipe, request):
     for state in (of_seed(coached.states, seed) for seed in TASK.seeds):
         measured = setup.survey(state)
         found += (
-            state.alive.sum() == 3 and adjusted_rand_index(measured.prototype, kinds[measured.entity]) >= 0.8
+            state.alive.sum() == 3 and adjusted_rand_score(measured.prototype, kinds[measured.entity]) >= 0.8
         )
     assert found >= 2
     assert max(exchange.query.number for exchange in coached.exchanges) <= 10
-
-
-def test_the_rand_index_is_that_of_scikit_learn():
-    reference = pytest.importorskip("sklearn.metrics").adjusted_rand_score
-    first, noise = np.random.default_rng(0).integers(0, 4, (2, 200))
-    for second in (noise, np.where(noise == 0, 7, first), 5 - first, 0 * first):
-        assert adjusted_rand_index(first, second) == pytest.approx(reference(first, second))
