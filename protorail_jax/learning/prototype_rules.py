@@ -47,11 +47,11 @@ class FreePrototypes:
         """The [B] logits, the batch and the [B] gate that the objective scores. `gates.action` is [B]."""
         return outputs.logit, batch, gates.action
 
-    def halves(self, prototype: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """[2, M] where a split leaves a prototype and puts the new one, given its [N, M] members."""
         return np.stack([prototype, members[np.square(members - prototype).sum(axis=1).argmax()]])
 
-    def settled(self, prototypes: np.ndarray, alive: np.ndarray, examples: Examples) -> np.ndarray:
+    def settled(self, prototypes: Array, alive: Array, examples: Examples) -> Array:
         """The prototypes, fitted to the examples again after a merge or split."""
         return prototypes
 
@@ -86,7 +86,7 @@ class FixedKinds(FreePrototypes):
     def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
         return outputs.logit, batch._replace(size=gates.action * batch.size), jnp.ones_like(gates.action)
 
-    def halves(self, prototype: np.ndarray, members: np.ndarray) -> np.ndarray:
+    def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """The centres of a 2-means. The old prototype takes the larger half."""
         points, both = (
             members[:: len(members) // _MOST_POINTS + 1, : signature.SIZE],
@@ -96,7 +96,7 @@ class FixedKinds(FreePrototypes):
         both[:, : signature.SIZE] = centres[np.argsort(-np.bincount(kinds.nearest_centre(points, centres)))]
         return both
 
-    def settled(self, prototypes: np.ndarray, alive: np.ndarray, examples: Examples) -> np.ndarray:
+    def settled(self, prototypes: Array, alive: Array, examples: Examples) -> Array:
         moved = np.array(prototypes)
         moved[alive, : signature.SIZE] = kinds.settled(moved[alive, : signature.SIZE], examples)
         return moved
