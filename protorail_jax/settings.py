@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import Options, option
+from protorail_jax.core.options import Options, option, shared
 
 __all__ = ["BacktestOptions", "ModelOptions", "QueryOptions", "RiskOptions", "SiteOptions"]
 
@@ -80,6 +80,26 @@ class RiskOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(RiskOptions):
+    """Policy and risk."""
+
+    seeds: int = shared(
+        RiskOptions, "seeds", default=1, help="The first is kept; more show how caution varies"
+    )
+    policy: Any = option(
+        "protorail", "Any policy with a rate for each VM, such as vpa, or FILE.py:NAME", own=True
+    )
+    checkpoint: str | None = option(None, "An earlier model, whose kinds of workload and their names to keep")
+    tensorboard: bool = option(False, "Also write the training curves for TensorBoard, to tensorboard/")
+
+    @property
+    def risk_options(self) -> RiskOptions:
+        return RiskOptions(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(RiskOptions)}
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CurrentOptions(Options):
     """What you run today."""
 
@@ -114,7 +134,7 @@ class BacktestOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.policies:
+        if self.policies == ():
             raise InputError("--policies is empty; name at least one, such as protorail,vpa.")
 
 

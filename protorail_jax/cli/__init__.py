@@ -1,4 +1,4 @@
-"""The command line: flags to frozen options, one file a command."""
+"""The command line: from flags to a job's settings, and from its result to the terminal."""
 
 import atexit
 import os

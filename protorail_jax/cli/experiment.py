@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.cli.flags import add_flags, add_out_flag, from_flags, value_of
+from protorail_jax.cli import flags as cli_flags
+from protorail_jax.cli.flags import add_flags, value_of
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import option
+from protorail_jax.core.options import shared
 from protorail_jax.evaluation.runner_options import SEEDS, ModelKeeping, RunnerOptions
 from protorail_jax.settings import (
     BacktestOptions,
@@ -22,68 +23,48 @@ from protorail_jax.settings import (
 )
 from protorail_jax.telemetry.options import DataOptions
 
-EVERYDAY = ("config", "out", "data", "policies", "seeds", "quick", "traces", "sweep")
-EXAMPLE = (
-    "protorail experiment --config=experiments/compare.py --policies=protorail,vpa --quick --out=runs/compare"
-)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Risk(RiskOptions):
     """Risk. From here on, a config may have defaults of its own; a flag that is given overrides them."""
 
-    seeds: int = option(
-        SEEDS, "Number of seeds, counted from --seed; overrides --quick", at_least=1, at_most=1000
-    )
+    seeds: int = shared(RiskOptions, "seeds", default=SEEDS, help="Counted from --seed; overrides --quick")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Backtest(BacktestOptions):
     """Back-test."""
 
-    policies: tuple[str, ...] = option((), "Run only these of the config's policies, separated by commas")
+    policies: tuple[str, ...] = shared(
+        BacktestOptions, "policies", default=None, help="Only these of the config's, separated by commas"
+    )
 
 
-_RECORDS = {
-    _Risk: RiskOptions,
-    _Backtest: BacktestOptions,
-    ModelKeeping: ModelKeeping,
-    SiteOptions: SiteOptions,
-    ModelOptions: ModelOptions,
-    DataOptions: DataOptions,
-    ExpertOptions: ExpertOptions,
-    QueryOptions: QueryOptions,
-    AirlineOptions: AirlineOptions,
-}
+_RECORDS = (
+    _Risk,
+    _Backtest,
+    ModelKeeping,
+    SiteOptions,
+    ModelOptions,
+    DataOptions,
+    ExpertOptions,
+    QueryOptions,
+    AirlineOptions,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, required=True, help="A Python file that defines EXPERIMENT")
-    add_out_flag(parser, "The folder for results; a rerun into it skips the cells that are finished")
-    parser.add_argument(
-        "--traces",
-        type=Path,
-        metavar="F",
-        help="A table of name, data and any other flags: a row for each trace",
-    )
-    parser.add_argument(
-        "--sweep",
-        action="append",
-        default=[],
-        metavar="FLAG=A,B",
-        help="A setting for each value; repeat it for a grid",
-    )
-    parser.set_defaults(config_flags=[])
-    add_flags(parser, RunnerOptions)
-    for shown in _RECORDS:
-        add_flags(parser, shown)
-        parser.set_defaults(**{field.name: None for field in dataclasses.fields(shown)})
+    """Adds the flags that a config may read, and those of the runner."""
+    text = "A setting for each value; repeat it for a grid"
+    parser.add_argument("--sweep", action="append", default=[], metavar="FLAG=A,B", help=text)
+    for record in (RunnerOptions, *_RECORDS):
+        add_flags(parser, record)
 
 
 def _values(texts: dict[str, str], origin: str) -> dict[str, Any]:
     from protorail_jax.experiment import own_flags
 
-    records = {field.name: record for record in _RECORDS.values() for field in dataclasses.fields(record)}
+    records = {field.name: record for record in _RECORDS for field in dataclasses.fields(record)}
     known = {*records, *own_flags.defined()} - {"policies"}
     if unknown := [flag for flag in texts if flag not in known]:
         raise InputError(f"{origin} names {unknown[0]!r}, which is not a flag that can vary; see --help.")
@@ -122,13 +103,10 @@ def _traces(path: Path, given: dict[str, object]) -> dict[str, dict[str, Any]]:
 
 
 def execute(flags: argparse.Namespace) -> None:
-    options = from_flags(flags, RunnerOptions)
-    given: dict[str, object] = {}
-    for record in _RECORDS.values():
-        values = {field.name: getattr(flags, field.name) for field in dataclasses.fields(record)}
-        values = {name: value for name, value in values.items() if value is not None}
-        record(**values)  # refuses a bad value at once
-        given |= values
+    options = RunnerOptions(**cli_flags.given(flags, RunnerOptions))
+    given = cli_flags.given(flags, *_RECORDS)
+    for record in _RECORDS:
+        record(**cli_flags.given(flags, record))  # refuses a bad value at once
 
     from protorail_jax.experiment import own_flags
     from protorail_jax.experiment.config import Run, read_config

@@ -1,4 +1,4 @@
-"""Flags from option records, and option records from parsed flags."""
+"""Flags from option records, and the values that the user gave them."""
 
 import argparse
 import dataclasses
@@ -6,16 +6,10 @@ import textwrap
 import types
 import typing
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.options import Options
-from protorail_jax.jobs.settings import JobSettings
-from protorail_jax.settings import PLATFORM_TERMS
-
-OptionsT = TypeVar("OptionsT", bound=Options)
-SettingsT = TypeVar("SettingsT", bound=JobSettings)
 
 
 def _boolean(text: str) -> bool:
@@ -34,20 +28,22 @@ def _parser_for(annotation: Any) -> Callable[[str], Any]:
             return tuple(item(part.strip()) for part in text.split(",") if part.strip())
 
         return comma_list
-    return str if annotation is Any else annotation
+    return {Any: str, bool: _boolean}.get(annotation, annotation)
 
 
 def value_of(record: type[Options], flag: str, text: str) -> Any:
     """What the flag would make of this text."""
-    annotation = typing.get_type_hints(record)[flag]
     try:
-        return _boolean(text) if annotation is bool else _parser_for(annotation)(text)
+        return _parser_for(typing.get_type_hints(record)[flag])(text)
     except (ValueError, argparse.ArgumentTypeError):
         raise InputError(f"{text!r} is no value for --{flag}; see --help.") from None
 
 
 def add_flags(parser: argparse.ArgumentParser, record: type[Options]) -> None:
-    """Adds a flag for each field, grouped under the first line of the record's docstring."""
+    """Adds a flag for each field, grouped under the first line of the record's docstring.
+
+    A flag that is not given is None, so that its default can come from the record, --platform or a config.
+    """
     group = parser.add_argument_group((record.__doc__ or "").splitlines()[0].rstrip("."))
     annotations = typing.get_type_hints(record)
     for field in dataclasses.fields(record):
@@ -57,23 +53,14 @@ def add_flags(parser: argparse.ArgumentParser, record: type[Options]) -> None:
         if default not in (None, (), ""):
             shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
             text += f" (default: {shown})"
-        text = text.replace("%", "%%")
-        if annotations[field.name] is bool:
-            group.add_argument(
-                flag, type=_boolean, nargs="?", const=True, default=default, help=text, metavar="B"
-            )
+        text, parse = text.replace("%", "%%"), _parser_for(annotations[field.name])
+        if parse is _boolean:
+            group.add_argument(flag, type=parse, nargs="?", const=True, help=text, metavar="B")
             group.add_argument(
                 f"--no{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS
             )
         else:
-            parse = _parser_for(annotations[field.name])
-            group.add_argument(flag, type=parse, default=default, help=text, metavar="X")
-
-
-def add_out_flag(parser: argparse.ArgumentParser, help: str, default: str | None = None) -> None:
-    """`--out`, required unless it has a default."""
-    text = f"{help} (default: {default})" if default else help
-    parser.add_argument("--out", type=Path, default=default, required=default is None, help=text)
+            group.add_argument(flag, type=parse, help=text, metavar="X")
 
 
 def put_first(parser: argparse.ArgumentParser, everyday: Sequence[str], example: str) -> None:
@@ -88,18 +75,7 @@ def put_first(parser: argparse.ArgumentParser, everyday: Sequence[str], example:
         first._group_actions.append(action)
 
 
-def from_flags(flags: argparse.Namespace, record: type[OptionsT]) -> OptionsT:
-    return record(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(record)})
-
-
-def add_settings(parser: argparse.ArgumentParser, settings: type[JobSettings]) -> None:
-    for record in settings.records().values():
-        add_flags(parser, record)
-    # Unset, so that --platform replaces their defaults but not a value that was given.
-    terms = {flag for own in PLATFORM_TERMS.values() for flag in own}
-    parser.set_defaults(**dict.fromkeys(terms & settings.defaults().keys()))
-
-
-def settings_from(flags: argparse.Namespace, settings: type[SettingsT]) -> SettingsT:
-    values = {name: getattr(flags, name) for name in settings.defaults()}
-    return settings.of({name: value for name, value in values.items() if value is not None})
+def given(flags: argparse.Namespace, *records: type[Options]) -> dict[str, Any]:
+    """The values of those flags of the `records` that the user has set."""
+    names = (field.name for record in records for field in dataclasses.fields(record))
+    return {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}

@@ -1,13 +1,7 @@
-"""The absl program behind `protorail` and `launch.py`.
-
-A command is a module with `add_arguments(parser)` and `execute(flags)`. It imports JAX and pandas inside
-`execute`, so that help and flag errors come at once. Its help opens with the module's `EXAMPLE` and the
-flags that its `EVERYDAY` names.
-"""
+"""The absl program behind `protorail` and `launch.py`."""
 
 import argparse
 import gc
-import importlib
 import re
 import sys
 from pathlib import Path
@@ -18,21 +12,12 @@ from absl import flags as absl_flags
 from absl.flags import argparse_flags
 
 from protorail_jax import __version__
-from protorail_jax.cli import runtime
-from protorail_jax.cli.flags import put_first
+from protorail_jax.cli import experiment, runtime
+from protorail_jax.cli.commands import COMMANDS, REQUIRED
+from protorail_jax.cli.flags import add_flags, given, put_first
 from protorail_jax.core.errors import InputError, UnsafeError
 from protorail_jax.core.text import printable, without_account, without_value
 
-COMMANDS = {
-    "collect": "Read a vCenter, Proxmox or OpenStack into a folder for `plan`. It changes nothing there.",
-    "plan": "From your hosts and today's placement to the moves to make and the hosts to free.",
-    "backtest": "Train, calibrate and replay held-out time beside the operators' rules.",
-    "ingest": "Save any supported source as the tidy table, with an audit.",
-    "train": "Train on all the data and write a checkpoint.",
-    "recommend": "Next period's rate for each VM, with its reason.",
-    "export": "Serialise a checkpoint as a function that needs only JAX.",
-    "experiment": "Run a multi-seed study from a config file.",
-}
 # XLA and the thread library have no error class for it.
 _NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|bad_alloc|can't start new thread", re.IGNORECASE)
 
@@ -53,6 +38,24 @@ def _with_home(word: str) -> str:
     return flag[1] + str(Path(flag[2]).expanduser()) if flag else word
 
 
+def _add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    command = COMMANDS[name]
+    for flag, text in command.paths.items():
+        default = command.default_out if flag == "out" else None
+        text += f" (default: {default})" if default else ""
+        required = flag in REQUIRED and not default
+        parser.add_argument(f"--{flag}", type=Path, default=default, required=required, help=text)
+    if command.settings:
+        for record in command.settings.records().values():
+            add_flags(parser, record)
+    else:
+        experiment.add_arguments(parser)
+    if name == "train":  # the name that `backtest` has for it
+        parser.add_argument("--policies", dest="policy", help=argparse.SUPPRESS)
+    runtime.add_cache_flag(parser)
+    put_first(parser, command.everyday.split(), f"protorail {name} {command.example}")
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     try:
         words = list(map(_with_home, absl_flags.FLAGS.read_flags_from_files(argv[1:], force_gnu=True)))
@@ -66,23 +69,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="protorail", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(
             name,
-            help=summary,
-            description=summary,
+            help=command.summary,
+            description=command.summary,
             usage="%(prog)s [--flagfile=F] [flags]",
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         if name == chosen:
-            module = importlib.import_module(f"protorail_jax.cli.{name}")
-            module.add_arguments(command)
-            runtime.add_cache_flag(command)
-            put_first(command, module.EVERYDAY, module.EXAMPLE)
-            command.set_defaults(execute=module.execute)
+            _add_arguments(own, name)
     flags, unknown = parser.parse_known_args(words)
-    if unknown and "config_flags" not in flags:
+    if unknown and chosen != "experiment":
         parser.error(f"unrecognized arguments: {' '.join(map(without_value, unknown))}")
     flags.config_flags = unknown  # they are known only once the config has run
     return flags
@@ -91,8 +90,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def main(flags: argparse.Namespace) -> None:
     if warning := runtime.configure(flags.compile_cache):
         print(f"warning: {warning}", file=sys.stderr)
+    execute, settings, *_ = COMMANDS[flags.command]
     try:
-        flags.execute(flags)
+        execute(settings and settings.of(given(flags, *settings.records().values())), flags)
     except InputError as error:
         _fail(str(error), 3 if isinstance(error, UnsafeError) else 2)
     except OSError as error:

@@ -9,6 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import chardet
+import filelock
+
 from protorail_jax.core import interrupts
 from protorail_jax.core.errors import InputError
 
@@ -16,23 +19,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def as_text(content: bytes, name: str) -> str:
-    import charset_normalizer  # here, since Ctrl-C is not handled until this module has loaded
-
-    # A table of names and numbers is no prose, so only its start is judged, and leniently.
-    readings = charset_normalizer.from_bytes(
-        content, steps=1, chunk_size=128, threshold=3, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    # It ranks by looks, and would take a € in valid UTF-8 for three Western letters.
-    text = max(
-        readings, key=lambda each: each.encoding == "utf_8" and each.multi_byte_usage > 0, default=None
-    )
-    if text is None:
-        raise InputError(f"{name} holds binary data, or text in an unknown encoding; save it as UTF-8.")
-    return str(text)
+    """Decodes the bytes of the file `name`, in any encoding that Windows or a spreadsheet may have chosen."""
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    try:
+        return content.decode(found["encoding"] or "utf-8")
+    except UnicodeError:
+        problem = "holds binary data, or text in an unknown encoding"
+        raise InputError(f"{name} {problem}; save it as UTF-8.") from None
 
 
 def read_text(path: str | Path, flag: str) -> str:
@@ -135,19 +132,15 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Keeps other processes out of `folder`. The system frees the lock of one that dies."""
-    if os.name != "posix":
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keeps other processes out of `folder`, even a read-only one. The system frees a dead process's lock."""
+    if os.name != "posix":  # where a folder cannot be opened
         yield
         return
-    import fcntl
-
     handle = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise InputError(f"Another run is writing to {folder}; wait, or choose another --out.") from None
+        if not filelock.lock_descriptor(handle, blocking=wait):
+            raise InputError(f"Another run is writing to {folder}; wait, or choose another --out.")
         yield
     finally:
         os.close(handle)

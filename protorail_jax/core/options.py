@@ -30,6 +30,13 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def shared(record: type["Options"], name: str, **changes: Any) -> Any:
+    """The option `name` as `record` declares it, for another record. `changes` are `default` or `help`."""
+    field = record.__dataclass_fields__[name]
+    default = changes.pop("default", field.default)
+    return dataclasses.field(default=default, metadata={**field.metadata, **changes})
+
+
 def _within(value: float, word: str, bound: float) -> bool:
     holds = {"above": value > bound, "at least": value >= bound, "below": value < bound}
     return math.isfinite(value) and holds.get(word, value <= bound)

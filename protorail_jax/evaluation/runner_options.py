@@ -4,7 +4,8 @@ import dataclasses
 import re
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import Options, option
+from protorail_jax.core.options import Options, option, shared
+from protorail_jax.settings import TrainOptions
 
 SEEDS, QUICK_SEEDS = 10, 2
 
@@ -17,7 +18,7 @@ class RunnerOptions(Options):
     shard: str | None = option(None, "Compute only part i/n of the cells, with i from 0 to n-1")
     ray_address: str | None = option(None, "Compute the cells on this Ray cluster: HOST:PORT or auto")
     ignore_code_changes: bool = option(False, "Reuse saved cells although the code or a library has changed")
-    tensorboard: bool = option(False, "Also write the training curves for TensorBoard, to tensorboard/")
+    tensorboard: bool = shared(TrainOptions, "tensorboard")
 
     def __post_init__(self) -> None:
         super().__post_init__()

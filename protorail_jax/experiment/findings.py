@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from protorail_jax.core import files
+from protorail_jax.core.text import printable
 from protorail_jax.experiment import tables
 from protorail_jax.experiment.config import Run, Tables
 
@@ -51,7 +52,7 @@ class Findings:
 
     def figure(self, name: str, figure: "Figure") -> None:
         """Writes name.png and name.pdf."""
-        figure.text(0, 0, tables.one_line(self.basis), va="top", fontsize=8, color="0.35", parse_math=False)
+        figure.text(0, 0, printable(self.basis), va="top", fontsize=8, color="0.35", parse_math=False)
         for suffix in ("png", "pdf"):
             with files.replacing(self.out / f"{name}.{suffix}") as partial:
                 figure.savefig(partial, dpi=130, bbox_inches="tight")

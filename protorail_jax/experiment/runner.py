@@ -12,7 +12,7 @@ import pandas as pd
 
 from protorail_jax.core import files, own_files
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.text import counted
+from protorail_jax.core.text import counted, printable
 from protorail_jax.evaluation import significance
 from protorail_jax.evaluation.curves import COLUMNS
 from protorail_jax.evaluation.runner_options import RunnerOptions
@@ -20,7 +20,6 @@ from protorail_jax.experiment import comparisons, own_flags, training, work
 from protorail_jax.experiment.config import Cell, Data, Experiment, Run, Tables, read_config
 from protorail_jax.experiment.findings import Findings
 from protorail_jax.experiment.store import FORMAT_VERSION, Computed, Keyed, Store, keyed
-from protorail_jax.experiment.tables import one_line
 from protorail_jax.experiment.variants import Variant
 from protorail_jax.report import curves
 from protorail_jax.report.config import write_config
@@ -152,7 +151,7 @@ class _Study:
                 else:
                     self.store.save(item, outcome)
                     state = f"{outcome.cpu_seconds:.1f} s of CPU"
-                self.say(one_line(f"[{next(done)}/{len(missing)}] {item.cell.name}: {state}"))
+                self.say(printable(f"[{next(done)}/{len(missing)}] {item.cell.name}: {state}"))
         return failures
 
     def write_record(self, saved: Mapping[str, Computed], failures: dict[str, work.Failure]) -> None:
@@ -261,7 +260,7 @@ def run_experiment(
         say,
     )
     store.claim(config.stem)
-    say(one_line(f"Experiment {config.stem} on {study.label}, {counted(study.parts[0].run.seeds, 'seed')}."))
+    say(printable(f"Experiment {config.stem} on {study.label}, {counted(study.parts[0].run.seeds, 'seed')}."))
     failures = study.compute(options)
     saved = {item.cell.name: computed for item in study.items if (computed := store.load(item))}
     if options.shard and (missing := len(study.items) - len(saved)):

@@ -6,6 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from protorail_jax.core.text import printable
+
 MISSING = "–"
 _LATEX_NAMES = {
     "\\": "backslash",
@@ -20,18 +22,13 @@ _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"} | {"[": "{[}"
 _LATEX |= {"±": r"$\pm$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "−": "$-$", MISSING: "--"}
 
 
-def one_line(text: str) -> str:
-    """Without line breaks or terminal control characters."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _markdown(text: str) -> str:
     # An underscore between letters is no emphasis, and policy names read better without a backslash.
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
 
 def _latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in one_line(text))
+    return "".join(_LATEX.get(character, character) for character in printable(text))
 
 
 def _shown(value: Any, spec: str | None) -> str:

@@ -238,7 +238,7 @@ def run(
         spread_over(settings.spread.ray_address) as spread,
     ):
         root = Path(settings.plan.estate or "").expanduser()
-        with files.locked(root, shared=True) if manifest else contextlib.nullcontext():
+        with files.locked(root) if manifest else contextlib.nullcontext():
             estate, notices = _estate(settings, table, manifest)
         if estate.trace.vm_ids:
             planned, notices = _planned(settings, estate, notices, listener, spread)

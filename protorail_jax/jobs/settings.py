@@ -12,7 +12,7 @@ from protorail_jax.core.notices import SafetyOptions
 from protorail_jax.core.options import Options, option
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.planning.options import PlanOptions, WhatIfOptions
-from protorail_jax.rates.options import CautionOptions, OutputOptions, PartOptions, SiteChanges, TrainOptions
+from protorail_jax.rates.options import CautionOptions, OutputOptions, PartOptions, SiteChanges
 from protorail_jax.settings import (
     PLATFORM_TERMS,
     AdviceOptions,
@@ -25,6 +25,7 @@ from protorail_jax.settings import (
     QueryOptions,
     RiskOptions,
     SiteOptions,
+    TrainOptions,
 )
 from protorail_jax.telemetry.collect.options import SourceOptions
 from protorail_jax.telemetry.options import DataOptions

@@ -4,7 +4,8 @@ import dataclasses
 import re
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import Options, option
+from protorail_jax.core.options import Options, option, shared
+from protorail_jax.settings import RiskOptions, SiteOptions
 
 PLATFORMS = ("openstack", "proxmox", "vsphere", "kubevirt")
 
@@ -19,7 +20,7 @@ class PlanOptions(Options):
     hosts: str | None = option(
         None, "A table of host, cores and memory_gb, or RVTools' export. Without it, a new cluster is sized"
     )
-    risk: float = option(0.001, "Budget: the share of host-hours that may be hot", above=0, below=1)
+    risk: float = shared(RiskOptions, "risk")
     spare_hosts: int = option(1, "So many hosts of each cluster may fail at once", at_least=0, at_most=16)
     failover_risk: float = option(
         0.01, "The share of their hours in which the survivors may then be overloaded", above=0, at_most=1
@@ -29,13 +30,13 @@ class PlanOptions(Options):
     memory_headroom: float = option(
         0.1, "The share of a host's memory to keep free; below 0 overcommits it", at_least=-4, below=1
     )
-    hot_threshold: float = option(0.85, "A host is hot when use exceeds this share", at_least=0.01, at_most=1)
+    hot_threshold: float = shared(SiteOptions, "hot_threshold")
     thread_gain: float = option(0.25, "What a core's second thread adds to it", at_least=0, at_most=1)
     stopped: str = option(
         "ignore", "Whether to keep room for VMs that were off throughout", choices=("ignore", "reserve")
     )
-    host_cores: float = option(48.0, "Physical cores of a new cluster's host", at_least=1, at_most=1024)
-    host_memory_gb: float = option(1024.0, "Memory of a new cluster's host, in GiB", above=0, at_most=65536)
+    host_cores: float = shared(SiteOptions, "host_cores", help="Physical cores of a new cluster's host")
+    host_memory_gb: float = shared(SiteOptions, "host_memory_gb", help="GiB of a new cluster's host")
     format: str | None = option(None, "Write the scripts for this platform only", choices=PLATFORMS)
 
     @property

@@ -1,32 +1,11 @@
-"""The options of `train` and `recommend`."""
+"""The options of `recommend`."""
 
 import dataclasses
-import operator
 from typing import Any
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import Options, option
+from protorail_jax.core.options import Options, option, shared
 from protorail_jax.settings import RiskOptions, SiteOptions
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainOptions(RiskOptions):
-    """Policy and risk."""
-
-    seeds: int = option(
-        1, "The first is kept; more seeds show how much the calibration varies", at_least=1, at_most=1000
-    )
-    policy: Any = option(
-        "protorail", "Any policy with a rate for each VM, such as vpa, or FILE.py:NAME", own=True
-    )
-    checkpoint: str | None = option(None, "An earlier model, whose kinds of workload and their names to keep")
-    tensorboard: bool = option(False, "Also write the training curves for TensorBoard, to tensorboard/")
-
-    @property
-    def risk_options(self) -> RiskOptions:
-        return RiskOptions(
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(RiskOptions)}
-        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,8 +56,8 @@ class CautionOptions(Options):
     host_selector: str | None = option(None, 'Label matchers for the hosts to count, such as job="compute"')
     host_query: str | None = option(None, "Or your own PromQL for the share in use, one series a host")
     recalibrate: bool = option(False, "Calibrate again on the last week of --data, without training")
-    risk: float | None = option(None, "Recalibrate to this share of hot host-hours", above=0, below=1)
-    level: str | None = option(None, "Recalibrate for this level of rates", choices=("vm", "service"))
+    risk: float | None = shared(RiskOptions, "risk", default=None, help="Recalibrate to this budget")
+    level: str | None = shared(RiskOptions, "level", default=None, help="Recalibrate for this level of rates")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,11 +77,7 @@ class CautionOptions(Options):
 SiteChanges: Any = dataclasses.make_dataclass(
     "SiteChanges",
     [
-        (
-            field.name,
-            Any if field.type is Any else operator.or_(field.type, None),
-            dataclasses.field(default=None, metadata=field.metadata),
-        )
+        (field.name, field.type, shared(SiteOptions, field.name, default=None))
         for field in dataclasses.fields(SiteOptions)
     ],
     bases=(Options,),

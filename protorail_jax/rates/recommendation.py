@@ -11,7 +11,7 @@ from protorail_jax.core import votes
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.patterns import matching
-from protorail_jax.core.text import counted
+from protorail_jax.core.text import counted, listed
 from protorail_jax.evaluation import guardrails
 from protorail_jax.evaluation.advised import advised as with_votes
 from protorail_jax.learning.prototype_policy import has_prototypes
@@ -120,10 +120,9 @@ def _hours_above(fleet: Fleet, present: np.ndarray, rate: np.ndarray) -> np.ndar
 
 def _at_cap(table: pd.DataFrame) -> list[str]:
     names = table["vm_id"][table["sustained_use"] == 1].tolist()
-    listed = ", ".join(map(repr, names[:_MOST_NAMED])) + ", ..." * (len(names) > _MOST_NAMED)
     return [
         f"Possibly starved or under-requested: {counted(len(names), 'VM')} at or over the full request "
-        f"half of the time. Each keeps it, and may need a larger size: {listed}."
+        f"half of the time. Each keeps it, and may need a larger size: {listed(names, _MOST_NAMED)}."
     ] * bool(names)
 
 

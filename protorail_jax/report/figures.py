@@ -9,6 +9,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from protorail_jax.core import files
+from protorail_jax.core.text import printable
 
 INK, MUTED, GRID, ACCENT, ALERT = "#16222e", "#5b6875", "#e4e8ec", "#0b6e6e", "#b4432b"
 
@@ -34,7 +35,7 @@ def style(axes: Axes) -> None:
 
 def shortened(text: str, most: int) -> str:
     """A user's name, fit for one line of a plot."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in text)
+    text = printable(text)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 

@@ -230,7 +230,7 @@ def load(folder: str | os.PathLike[str], parts: Iterable[Any] = ()) -> Model:
         raise InputError(
             f"{folder} is not a checkpoint: it has no {MANIFEST}. Give the folder that `train` wrote."
         )
-    with files.locked(folder, shared=True):  # a save would remove the state that the manifest names
+    with files.locked(folder):  # a save would remove the state that the manifest names
         return _load(folder, own)
 
 

@@ -200,9 +200,9 @@ def test_an_unusable_out_is_refused_before_any_work(tmp_path):
 
 
 def test_the_program_prints_one_error_and_no_library_logs():
-    code = "from protorail_jax.cli import backtest, main; import logging\n"
-    code += "check = backtest.execute\n"
-    code += "backtest.execute = lambda flags: (logging.getLogger('jax').info('chatter'), check(flags))\n"
+    code = "from protorail_jax.cli import main; import logging\n"
+    code += "given = main.given\n"
+    code += "main.given = lambda *flags: logging.getLogger('jax').info('chatter') or given(*flags)\n"
     done = subprocess.run(
         [sys.executable, "-c", code + "main.run()", "backtest", "--risk=2"], capture_output=True, text=True
     )

@@ -15,7 +15,7 @@ def test_a_tilde_after_the_equals_sign_is_the_home_folder(monkeypatch, tmp_path)
 
 
 def test_train_takes_its_policy_under_either_name():
-    for words, policy in (([], "protorail"), (["--policies=protorail_paper"], "protorail_paper")):
+    for words, policy in ((["--policy=vpa"], "vpa"), (["--policies=protorail_paper"], "protorail_paper")):
         assert main.parse(["protorail", "train", *words]).policy == policy
 
 

@@ -4,7 +4,8 @@ import dataclasses
 import re
 
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.options import Options, option
+from protorail_jax.core.options import Options, option, shared
+from protorail_jax.telemetry.options import DataOptions
 
 _FORMS = "vsphere://HOST, proxmox://HOST or openstack://CLOUD"
 _SOURCE = re.compile(r"(vsphere|proxmox|openstack)://((?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?)(/sdk)?/?")
@@ -18,7 +19,7 @@ class SourceOptions(Options):
     ca_file: str | None = option(None, "The certificate of your private authority, as PEM")
     insecure: bool = option(False, "Do not check the platform's certificate")
     data: str | None = option(None, "OpenStack: the URL of the Prometheus that scrapes libvirt's exporter")
-    headers_file: str | None = option(None, "OpenStack: a file of HTTP headers for Prometheus, one a line")
+    headers_file: str | None = shared(DataOptions, "headers_file")
 
     def __post_init__(self) -> None:
         super().__post_init__()

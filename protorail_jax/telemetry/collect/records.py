@@ -9,6 +9,7 @@ import pandas as pd
 
 from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.core.progress import Progress
+from protorail_jax.core.text import listed
 
 HISTORY_SECONDS = 28 * 86400  # a plan reads three weeks, and its evidence one more
 
@@ -83,8 +84,7 @@ class Platform(Protocol):
 
 def unread(what: str, names: list[str], cause: Cause | None = None) -> list[Notice]:
     """A notice that names a few of `names`, if there are any."""
-    shown = ", ".join(sorted(names)[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
-    return [Notice(f"Could not read {what}: {shown}.", cause)] if names else []
+    return [Notice(f"Could not read {what}: {listed(sorted(names), 5)}.", cause)] if names else []
 
 
 def tables(inventory: Inventory) -> tuple[pd.DataFrame, pd.DataFrame]:
