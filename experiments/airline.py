@@ -7,10 +7,11 @@ It needs the `airline` extra, and about 4 minutes of CPU (--quick: 2). Without -
 
 import dataclasses
 
-from protorail_jax.airline import report, study
+from study_jobs.airline import report, study
+from study_jobs.airline.policies import airline_policies
+
 from protorail_jax.airline.options import AirlineOptions
 from protorail_jax.airline.panel import Panel
-from protorail_jax.airline.policies import airline_policies
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, vm
 from protorail_jax.settings import QueryOptions
 

@@ -64,9 +64,8 @@ def ingest(data: Data = None, **options: Any) -> pd.DataFrame:
         data: A DataFrame, anything that `--data` takes, or None for the synthetic fleet.
         options: The flags of the `ingest` command.
     """
-    hourly, audit = ingest_job.run(
-        settings.IngestSettings.of(_flags(options, data=data)), None, None, _table(data)
-    )
+    given = settings.IngestSettings.of(_flags(options, data=data))
+    hourly, audit = ingest_job.run(given, None, None, _table(data))
     for text in audit.warnings:
         warnings.warn(text, stacklevel=2)
     return tidy.to_frame(hourly)

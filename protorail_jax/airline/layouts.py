@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from protorail_jax.airline.panel import Finding, Report
 from protorail_jax.core.errors import InputError
@@ -100,13 +99,7 @@ def _texts(column: Column) -> list[str]:
 
 
 def _whole_numbers(numbers: cells.Numbers, column: Column) -> np.ndarray:
-    if cells.is_text(column.cells):  # a count has no decimals, so a mark before three digits is for thousands
-        texts = cells.decoded(column.cells).cast(pa.string())
-        grouped = pc.match_substring_regex(texts, r"^\s*[1-9]\d{0,2}((,\d{3})+|(\.\d{3})+)\s*$")
-        column = column._replace(
-            cells=pc.if_else(grouped, pc.replace_substring_regex(texts, "[.,]", ""), texts)
-        )
-    values, percent = numbers.read(column)
+    values, percent = numbers.read(cells.ungrouped(column) if cells.is_text(column.cells) else column)
     column.refuse(percent | (values % 1 > 0), "is not a whole number; correct it.")
     return values
 

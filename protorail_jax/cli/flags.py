@@ -28,7 +28,9 @@ def _parser_for(annotation: Any) -> Callable[[str], Any]:
             return tuple(item(part.strip()) for part in text.split(",") if part.strip())
 
         return comma_list
-    return {Any: str, bool: _boolean}.get(annotation, annotation)
+    if annotation is bool:
+        return _boolean
+    return str if annotation is Any else annotation
 
 
 def value_of(record: type[Options], flag: str, text: str) -> Any:

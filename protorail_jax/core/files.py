@@ -49,7 +49,7 @@ def check_output_folder(folder: Path) -> None:
 
 
 def check_outputs(paths: Iterable[Path], inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
-    """Fails if a file could not be written, or would replace an input, a part of one, or another output."""
+    """Fails if a file could not be written, or would replace an input or another output."""
     taken = {Path(path).expanduser().resolve() for path in inputs if path}
     for path in paths:
         check_output_folder(path.parent)
@@ -58,8 +58,7 @@ def check_outputs(paths: Iterable[Path], inputs: Iterable[str | os.PathLike[str]
         leads_to_stream = path.is_symlink() and path.readlink().parent.name == "fd"  # as /dev/stdout does
         if leads_to_stream or (path.exists() and not path.is_file()):
             raise InputError(f"{path} is a device or a pipe, which writing would replace; name a file.")
-        place = path.resolve()
-        if place in taken or (path.exists() and taken.intersection(place.parents)):
+        if (place := path.resolve()) in taken:
             raise InputError(f"{path} is an input or another output, and would be lost; choose another name.")
         taken.add(place)
 

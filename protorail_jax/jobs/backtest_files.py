@@ -9,7 +9,6 @@ from typing import Any
 
 from protorail_jax.core import files
 from protorail_jax.core.devices import in_threads
-from protorail_jax.core.errors import InputError
 from protorail_jax.jobs.settings import BacktestSettings
 from protorail_jax.kitl import log
 from protorail_jax.policy import Policy
@@ -37,15 +36,7 @@ CHECKPOINT = "checkpoint"
 def check(out: Path, settings: BacktestSettings) -> None:
     """Fails if `write` would, or would overwrite an input. Creates nothing."""
     files.check_output_folder(out / CHECKPOINT)
-    files.check_output_folder(out)
-    inputs = {
-        Path(path).expanduser().resolve() for path in (settings.data.data, settings.data.inventory) if path
-    }
-    for path in (out / name for name in FILES):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder, but a file is to be written there; choose another --out.")
-        if path.resolve() in inputs:
-            raise InputError(f"{path} is an input, and would be overwritten; choose another --out.")
+    files.check_outputs((out / name for name in FILES), settings.data.paths)
 
 
 def _parameters(policy: Policy) -> dict[str, Any]:
@@ -125,8 +116,6 @@ def write(
 
     The page has the prototypes of `shown`, and the checkpoint is of `kept`.
     """
-    check(out, settings)
-    out.mkdir(parents=True, exist_ok=True)
     notes = [f"Wrote {out}; open {out / 'report.html'} in a browser."]
     with files.together(out, FILES) as draft:
         for table in ("results", "frontier", "hourly"):

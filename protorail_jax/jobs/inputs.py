@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from protorail_jax.rates.options import PartOptions
-from protorail_jax.telemetry import load, tidy
+from protorail_jax.telemetry import load
 from protorail_jax.telemetry.audit import Audit
-from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
 
@@ -17,15 +16,10 @@ if TYPE_CHECKING:
     from protorail_jax.trained.model import Model
 
 
-def read_hourly(options: DataOptions, table: pd.DataFrame | None) -> tuple[Hourly, Audit]:
-    """A `table` stands in for --data."""
-    return load.load_hourly(options) if table is None else load.table_hourly(table, options)
-
-
 def read_trace(options: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, Audit]:
     """What really runs: a VM for each replica of a container."""
-    hourly, audit = read_hourly(options, table)
-    return tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica(), audit
+    trace, audit = load.load(options, table)
+    return trace.by_replica(), audit
 
 
 def model_files(model: "Model | str | os.PathLike[str]", options: PartOptions) -> list[Path]:

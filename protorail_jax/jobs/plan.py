@@ -14,7 +14,6 @@ from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.core.notices import Notice, causes_of, withheld_text
 from protorail_jax.core.spreading import Spread, spread_over
 from protorail_jax.jobs import plan_files
-from protorail_jax.jobs.inputs import read_hourly
 from protorail_jax.jobs.plan_files import Planned
 from protorail_jax.jobs.settings import Listener, PlanSettings
 from protorail_jax.kitl import standing
@@ -43,6 +42,7 @@ from protorail_jax.planning.vms import vms_of
 from protorail_jax.report import plan_wording
 from protorail_jax.telemetry import freshness, tidy
 from protorail_jax.telemetry.collect.folder import Manifest
+from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.trace import Trace
 
@@ -54,7 +54,7 @@ def _trace(data: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, list[N
         if data.inventory:
             return allocation.no_usage(Path(data.inventory).name), []
         data = dataclasses.replace(data, step_minutes=data.step_minutes or 5)
-    hourly, audit = read_hourly(data, table)
+    hourly, audit = load_hourly(data, table)
     notices = coarse.allow_for_means(hourly, [*audit.notices, *freshness.drop_stray_rows(hourly)])
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
     return trace, notices + freshness.staleness(trace)
@@ -207,16 +207,7 @@ def _planned(
 
 
 def _check_outputs(settings: PlanSettings, out: Path) -> None:
-    data = settings.data
-    given = (
-        data.data,
-        data.inventory,
-        data.headers_file,
-        settings.plan.hosts,
-        settings.what_if.host_types,
-        settings.advice.advice,
-    )
-    inputs = [path for path in given if path and not Path(path).is_dir()]
+    inputs = (*settings.data.paths, settings.plan.hosts, settings.what_if.host_types, settings.advice.advice)
     files.check_outputs([out / name for name in plan_files.FOR_READING], inputs)
 
 

@@ -14,13 +14,14 @@ from protorail_jax.core.notices import Notice, causes_of, unsafe_to_apply, withh
 from protorail_jax.core.progress import Tracker
 from protorail_jax.core.text import counted
 from protorail_jax.jobs import recommend_files
-from protorail_jax.jobs.inputs import model_files, read_hourly, read_model
+from protorail_jax.jobs.inputs import model_files, read_model
 from protorail_jax.jobs.settings import Listener, RecommendSettings, TrainSettings
 from protorail_jax.platforms.rendered import Rendered, against
 from protorail_jax.rates import caution, inputs, metrics, safety
 from protorail_jax.rates.recommendation import Recommendation, recommend
 from protorail_jax.settings import PLATFORM_TERMS, CurrentOptions
 from protorail_jax.telemetry import freshness, prometheus, tidy
+from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.trained.advice import advised_on
 from protorail_jax.trained.model import Model, end_of
 
@@ -56,7 +57,7 @@ def _recommendation(
         raise InputError(
             f"The model was trained with --step_minutes={step}; leave the flag out, or train again."
         )
-    hourly, audit = read_hourly(dataclasses.replace(settings.data, step_minutes=step), table)
+    hourly, audit = load_hourly(dataclasses.replace(settings.data, step_minutes=step), table)
     warnings = [*audit.notices, *freshness.drop_stray_rows(hourly)]
     sizes = pd.DataFrame({"seen": inputs.last_sizes(hourly), "previous": np.nan})
     if previous and settings.output.format == "kubernetes":

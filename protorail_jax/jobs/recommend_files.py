@@ -63,14 +63,12 @@ def _paths(out: Path, form: str) -> dict[str, Path]:
 
 def check(out: Path | None, settings: RecommendSettings, model_files: Iterable[Path]) -> None:
     """Fails if `write` would, or would overwrite an input other than --previous. Creates nothing."""
-    data, output = settings.data, settings.output
+    output = settings.output
     if out and (out.is_dir() or not out.name):
         raise InputError(f"--out={out} is a folder; name the file to write, such as {out / 'rates.csv'}.")
     paths = list(_paths(out, _form_of(out, output.format)).values()) if out else []
     metrics = [Path(output.metrics)] if output.metrics else []
-    # A folder as --data may hold the outputs too.
-    given = (data.data, data.inventory, data.headers_file, output.manifests, output.hosts)
-    read = [*(Path(path) for path in given if path and not Path(path).is_dir()), *model_files]
+    read = (*settings.data.paths, output.manifests, output.hosts, *model_files)
     files.check_outputs([*paths, *metrics], read)
     files.check_outputs(metrics, [output.previous])
 

@@ -16,7 +16,6 @@ from protorail_jax.evaluation.calibration import fit_and_calibrate, task_of
 from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.policies import policy_of
 from protorail_jax.jobs import resuming
-from protorail_jax.jobs.inputs import read_hourly
 from protorail_jax.jobs.settings import Listener, TrainSettings
 from protorail_jax.kitl import standing
 from protorail_jax.kitl.replay import Misfit
@@ -29,6 +28,7 @@ from protorail_jax.report.curves import check_tensorboard, curves_figure, write_
 from protorail_jax.report.fleet_views import Group, groups_of
 from protorail_jax.report.prototype_plot import prototype_figure
 from protorail_jax.telemetry import freshness, tidy
+from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained import checkpoint
 from protorail_jax.trained.advice import keeping_kinds
@@ -102,7 +102,7 @@ def _train(
     rows = standing.read(settings.advice.advice, settings.data)
     feedback = Session(settings.expert, settings.queries, {name: policy}, out)
     risk = feedback.seeded(settings.own.risk_options)
-    hourly, audit = read_hourly(settings.data, table)
+    hourly, audit = load_hourly(settings.data, table)
     stray = freshness.drop_stray_rows(hourly)  # they would make the model seem newer than it is
     trace = tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
     check_inputs(trace, site, risk)

@@ -38,11 +38,8 @@ def most_hot(host_hours: float, risk: float) -> int:
 
 def _busy_share(selector: str | None, minutes: int) -> str:
     """By node_exporter. A CPU that waits for a disk is free for other work."""
-
-    def rate(modes: str) -> str:
-        return f'rate(node_cpu_seconds_total{{mode=~"{modes}",{matchers(selector)}}}[{minutes}m])'
-
-    return f"1 - avg without (cpu) (sum without (mode) ({rate('idle|iowait')}))"
+    idle = f'rate(node_cpu_seconds_total{{mode=~"idle|iowait",{matchers(selector)}}}[{minutes}m])'
+    return f"1 - avg without (cpu) (sum without (mode) ({idle}))"
 
 
 def count(

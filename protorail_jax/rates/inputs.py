@@ -9,6 +9,7 @@ import pandas as pd
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.files import read_text
+from protorail_jax.core.fleet import last_live
 from protorail_jax.telemetry import sources
 from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.inventory import read_inventory
@@ -171,7 +172,7 @@ def inventory_of(path: str | None, trace: Trace) -> Inventory:
 
 def last_sizes(hourly: Hourly) -> pd.Series:
     """By vm_id, as the data has them."""
-    last = -1 - hourly.live[:, ::-1].argmax(axis=1)
+    last = last_live(hourly.live)
     return pd.Series(hourly.measures["vcpus"][np.arange(len(last)), last].astype(float), hourly.vm_ids)
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from protorail_jax.core.arrays import Tree
-from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
+from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet, last_live
 from protorail_jax.core.padding import padded_fleet, round_size, staggered
 from protorail_jax.evaluation.protocol import split_clusters
 from protorail_jax.learning.exemplars import Prototype
@@ -91,7 +91,7 @@ def vm_columns(run: Backtested, groups: list[Group]) -> dict[str, Any]:
     )
     ids = [trace.vm_ids[vm] for vm in vms]
     rate = placements.groupby("vm_id", sort=False)["rate"].mean()[ids].to_numpy()
-    last_vcpus = vcpus[np.arange(len(vms)), len(hours) - 1 - live[:, ::-1].argmax(axis=1)]
+    last_vcpus = vcpus[np.arange(len(vms)), last_live(live)]
     prototype = np.full(len(trace.vm_ids), -1)
     for index, group in enumerate(groups):
         prototype[group.last_vms] = index

@@ -52,6 +52,14 @@ def names(column: Column) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(indices, texts.fill_null(""), safe=False)
 
 
+def ungrouped(column: Column) -> Column:
+    """A column of whole numbers without the marks between thousands, be they points or commas."""
+    texts = decoded(column.cells).cast(pa.string())
+    grouped = pc.match_substring_regex(texts, r"^\D*[1-9]\d{0,2}((,\d{3})+|(\.\d{3})+)(\D|$)")
+    bare = pc.replace_substring_regex(texts, r"[.,](\d{3})", r"\1")
+    return column._replace(cells=pc.if_else(grouped, bare, texts))
+
+
 def is_blank(cells: pa.Array) -> np.ndarray:
     """Where a number or a time is missing."""
     if pa.types.is_timestamp(cells.type) and not cells.null_count:

@@ -18,6 +18,7 @@ from protorail_jax.telemetry.sources import File
 HeaderScore = Callable[[Sequence[str]], int]  # how many known column names a row holds
 HEADER_SEARCH_ROWS = 50
 _SEPARATORS = (";", ",", "\t", "|")  # the earlier wins a tie, as a tab may only pad
+_CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)  # around a table that was copied from Markdown
 _CHUNK_CHARACTERS = 1 << 24
 _LONGEST_ROW = 1 << 20  # characters
 
@@ -75,6 +76,7 @@ def csv_sheet(file: File, header: HeaderScore | tuple[str, ...]) -> Sheet:
     def blocks(positions: Sequence[int]) -> Iterator[list[Column]]:
         line, where = skipped + 1, f"{file.name}, line"
         for chunk in filter(None, chunks):
+            chunk = _CODE_FENCE.sub("", chunk) if "```" in chunk else chunk
             columns, rows = _parsed(chunk, where, line, separator, len(names), positions)
             yield [
                 Column(cells, names[at], where, rows) for at, cells in zip(positions, columns, strict=True)

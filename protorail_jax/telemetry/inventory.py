@@ -1,5 +1,6 @@
 """Tables with a row for each VM or each host, in any form that telemetry may have."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +10,10 @@ import pyarrow as pa
 
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import cells, joining, sources, tables
-from protorail_jax.telemetry.facts import fact_table
 from protorail_jax.telemetry.formats import azure_public, listings, rvtools
 from protorail_jax.telemetry.inventory_columns import HOST_NAMES, VM_NAMES, Names, in_our_units
 from protorail_jax.telemetry.options import DataOptions
-from protorail_jax.telemetry.rows import Block
+from protorail_jax.telemetry.rows import Block, fact_table
 from protorail_jax.telemetry.sheets import Sheet, key
 from protorail_jax.telemetry.trace import Trace
 
@@ -119,9 +119,8 @@ def read_advice(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 def facts(path: str, options: DataOptions) -> pa.Table:
     """`vm_id` with its sizes as numbers, its labels and what identifies it; null where unknown."""
-    return _vms(path, "inventory", options.decimal, lambda block: fact_table(block, options.decimal), False)[
-        0
-    ]
+    convert = functools.partial(fact_table, decimal=options.decimal)
+    return _vms(path, "inventory", options.decimal, convert, extras=False)[0]
 
 
 def _texts(block: Block) -> pa.Table:
@@ -142,7 +141,7 @@ def _sheet(file: sources.File, names: Names, tab: str) -> Sheet:
 
 
 def _blocks(sheet: Sheet, names: Names, extras: bool) -> Iterator[Block]:
-    found = {name: at for name, headers in names.items() if (at := sheet.find(*headers)) is not None}
+    found = sheet.positions(names)
     if (first := next(iter(names))) not in found:
         raise InputError(
             f"{sheet.name}: no column is named {first}; it has {sheet.shown_header()}. Rename yours."

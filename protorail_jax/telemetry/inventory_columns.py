@@ -62,12 +62,11 @@ def holding(column: Column, values: np.ndarray) -> Column:
 def _memory_gb(block: Block, decimal: str | None) -> Column | None:
     for name, gib in _GIB_IN.items():
         if column := block.get(name):
-            text = cells.decoded(column.cells).cast(pa.string())
-            if gib < 1:  # MiB are whole, so a mark before three digits groups thousands
-                grouped = pc.match_substring_regex(text, r"^\D*\d{1,3}[.,]\d{3}(\D|$)")
-                text = pc.if_else(grouped, pc.replace_substring_regex(text, r"[.,](\d{3})", r"\1"), text)
-            units, numbers = (f"{name[-2]}b", f"{name[-2]}ib"), cells.Numbers(None if gib < 1 else decimal)
-            return holding(column, gib * numbers.read(column._replace(cells=text), units)[0])
+            units, is_whole = (f"{name[-2]}b", f"{name[-2]}ib"), name == "memory_mb"
+            numbers = cells.Numbers(None if is_whole else decimal)
+            return holding(
+                column, gib * numbers.read(cells.ungrouped(column) if is_whole else column, units)[0]
+            )
     if column := block.get("memory_with_unit"):
         has_unit = pc.match_substring_regex(cells.decoded(column.cells).cast(pa.string()), r"(?i)[bi]\s*$")
         bare = ~cells.mask(has_unit) & ~cells.is_blank(column.cells)

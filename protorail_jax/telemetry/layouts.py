@@ -54,12 +54,8 @@ def _json(file: File, reading: Reading) -> Iterator[Samples]:
             yield from proxmox.read(answers, file, reading)
             return
         for number, answer in enumerate(answers):
-            reader = (
-                cloudwatch
-                if cloudwatch.is_answer(answer)
-                else query_range
-                if query_range.is_answer(answer)
-                else azure_monitor
+            reader = next(
+                (each for each in (cloudwatch, query_range) if each.is_answer(answer)), azure_monitor
             )
             product, reading.file = reader.NAME, f"{place}, answer {number + 1}" if number else place
             for samples in reader.read(answer, file, reading):
@@ -141,7 +137,7 @@ def _header_score(row: Sequence[str], mapping: dict[str, str]) -> int:
 
 
 def _positions(sheet: Sheet, mapping: dict[str, str]) -> dict[str, int]:
-    found = {name: at for name in _COLUMNS if (at := sheet.find(*_names(name, mapping))) is not None}
+    found = sheet.positions({name: _names(name, mapping) for name in _COLUMNS})
     if absent := [theirs for ours, theirs in mapping.items() if ours not in found]:
         raise NotTelemetry(f"{sheet.name}: --columns names {absent[0]!r}, but it has {sheet.shown_header()}.")
     if "host" not in mapping and found.get("host") == found.get("vm_id"):

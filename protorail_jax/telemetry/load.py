@@ -34,24 +34,10 @@ _BEFORE, _AFTER, _NOT_DRAWN = "before --since", "after --until", "outside --vm_s
 _NEED_DATA = ("preset", "cpu_query", "columns")
 
 
-def load(options: DataOptions) -> tuple[Trace, Audit]:
-    """Reads `options.data`, or makes the synthetic fleet if that is None."""
-    hourly, found = load_hourly(options)
+def load(options: DataOptions, table: pd.DataFrame | None = None) -> tuple[Trace, Audit]:
+    """Reads the `table`, in any layout that a file may have; else `options.data`, or the synthetic fleet."""
+    hourly, found = load_hourly(options, table)
     return tidy.to_trace(hourly, found.source, found.synthetic), found
-
-
-def from_table(table: pd.DataFrame, options: DataOptions) -> tuple[Trace, Audit]:
-    """Reads a DataFrame in any layout that a file may have. `options.data` is not used."""
-    hourly, found = table_hourly(table, options)
-    return tidy.to_trace(hourly, found.source, found.synthetic), found
-
-
-def table_hourly(table: pd.DataFrame, options: DataOptions) -> tuple[Hourly, Audit]:
-    """As `from_table`, with nothing clipped."""
-    source = "the table"
-    with sources.guarded(source):
-        read = functools.partial(layouts.read_sheet, frame_sheet(source, table))
-        return _fold(read, Reading(options), source)
 
 
 def to_table(trace: Trace) -> pd.DataFrame:
@@ -59,9 +45,12 @@ def to_table(trace: Trace) -> pd.DataFrame:
     return tidy.to_frame(tidy.from_trace(trace))
 
 
-def load_hourly(options: DataOptions) -> tuple[Hourly, Audit]:
+def load_hourly(options: DataOptions, table: pd.DataFrame | None = None) -> tuple[Hourly, Audit]:
     """As `load`, with nothing clipped."""
     reading = Reading(options)
+    if table is not None:
+        with sources.guarded(name := "the table"):
+            return _fold(functools.partial(layouts.read_sheet, frame_sheet(name, table)), reading, name)
     if options.data is None:
         if stray := next((flag for flag in _NEED_DATA if getattr(options, flag)), None):
             raise InputError(f"--{stray} describes your telemetry, but there is no --data; add it.")

@@ -58,6 +58,11 @@ class DataOptions(Options):
     synthetic_vms: int = option(600, "VMs of the synthetic fleet", at_least=1, at_most=1_000_000)
     synthetic_days: int = option(28, "Days of the synthetic fleet", at_least=1, at_most=731)
 
+    @property
+    def paths(self) -> tuple[str | None, ...]:
+        """What is read, and so must not be overwritten."""
+        return self.data, self.inventory, self.headers_file
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.step_minutes not in (None, *STEPS):

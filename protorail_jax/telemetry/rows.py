@@ -30,6 +30,7 @@ _UNITS: dict[str, dict[str, float]] = {
     "mean_minutes": {"min": 1},
 }
 NEEDS_SPEED = "usage in MHz needs the clock speed of a core; pass, say, --core_mhz=2500."
+_TEXTS = ("vm_id", *LABELS, "unique_id", "vi_sdk_server", "powerstate")
 _TOTALS = ("Total", "TOTAL", "total", "Totals", "Grand Total", "Sum", "Average")
 
 
@@ -164,3 +165,13 @@ def read_amount(numbers: cells.Numbers, name: str, column: Column) -> np.ndarray
     if name == "vcpus":
         column.refuse(values > MAX_VCPUS, f"is not a number of vCPUs (at most {MAX_VCPUS}); correct it.")
     return values
+
+
+def fact_table(block: Block, decimal: str | None) -> pa.Table:
+    """The names and sizes in a block of an inventory; null where unknown."""
+    numbers = cells.Numbers(decimal)
+    table = {name: cells.names(block[name]).dictionary_decode() for name in _TEXTS if name in block}
+    for name in filter(block.__contains__, ("vcpus", "memory_gb")):
+        sizes = read_amount(numbers, name, block[name])
+        table[name] = pa.array(sizes.astype(np.float32), mask=~(sizes > 0))
+    return pa.table(table)

@@ -3,7 +3,7 @@
 import concurrent.futures
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -61,6 +61,10 @@ class Sheet(NamedTuple):
             if key(name) in keys:
                 return keys.index(key(name))
         return None
+
+    def positions(self, names: Mapping[str, Sequence[str]]) -> dict[str, int]:
+        """By our name, where the columns are that the sheet has. `names` gives the headers of each."""
+        return {name: at for name, headers in names.items() if (at := self.find(*headers)) is not None}
 
     def named_blocks(self, positions: dict[str, int]) -> Iterator[dict[str, Column]]:
         for block in self.blocks(list(positions.values())):

@@ -131,7 +131,7 @@ def _located(folder: str | os.PathLike[str]) -> Path:
 
 def paths_of(folder: str | os.PathLike[str]) -> list[Path]:
     """What `load` reads."""
-    return [_located(folder) / MANIFEST, *_located(folder).glob("state-*")]
+    return [_located(folder) / MANIFEST, *_located(folder).glob("state-*/**/*")]
 
 
 class _DamageError(InputError):

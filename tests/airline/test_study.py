@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from protorail_jax.airline import emulator, policies, scoring
+from experiments.study_jobs.airline import policies, scoring
+from protorail_jax.airline import emulator
 from protorail_jax.airline.domain import Domain, emulator_of, split_of
 from protorail_jax.airline.options import AirlineOptions
 from protorail_jax.airline.simulator import settle

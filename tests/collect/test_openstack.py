@@ -102,7 +102,7 @@ def test_it_reads_the_cloud_in_pages_with_a_credential_that_only_reads(cloud, tm
         series.append(gauge("libvirt_domain_info_virtual_cpus", labels, 4 * minutes, start))
     with backfilled(tmp_path, series) as url:
         for _ in range(2):
-            with pytest.warns(UserWarning, match="Prometheus lacks: gpu, pinned, twin-1"):
+            with pytest.warns(UserWarning, match="Prometheus lacks: 'gpu', 'pinned', 'twin-1'"):
                 protorail_jax.collect(**cloud.run | {"source": "openstack://read-only"}, data=url)
     hosts, vms, usage = tables_of(cloud.out)
     assert list(hosts.loc["cmp1", ["cores", "threads_per_core", "sockets", "memory_gb"]]) == [

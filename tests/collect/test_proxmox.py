@@ -151,7 +151,7 @@ def proxmox(certificate, tmp_path):
 @pytest.mark.parametrize("version", [8, 9])
 def test_it_reads_nodes_guests_and_what_ties_them(proxmox, version):
     proxmox.server.version = version
-    with pytest.warns(UserWarning, match="Could not read the settings and history .*: lost"):
+    with pytest.warns(UserWarning, match="Could not read the settings and history .*: 'lost'"):
         protorail_jax.collect(**proxmox.run)
     hosts, vms, usage = tables_of(proxmox.out)
     sizes = hosts.loc["pve1", ["cores", "threads_per_core", "sockets", "core_mhz", "memory_gb", "cluster"]]
@@ -283,7 +283,7 @@ def test_a_reused_vmid_starts_a_new_history(proxmox, tmp_path):
 @pytest.mark.parametrize("timeframe", ["week", "month"])
 def test_a_history_that_fails_in_part_is_read_whole_by_the_next_run(proxmox, timeframe):
     proxmox.server.failing = "nodes/pve1/qemu/102/rrddata", timeframe
-    with pytest.warns(UserWarning, match="Could not read the history of these guests: dmz"):
+    with pytest.warns(UserWarning, match="Could not read the history of these guests: 'dmz'"):
         protorail_jax.collect(**proxmox.run)
     assert "dmz" not in set(tables_of(proxmox.out)[2]["vm_id"])
     proxmox.server.failing = None

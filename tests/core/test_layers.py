@@ -16,13 +16,12 @@ LAYERS = [
     "model simulator telemetry",
     "learning planner",
     "kitl baselines",
-    "evaluation",
+    "evaluation airline",
     "trained planning report",
     "rates",
     "platforms",
     "jobs",
     "experiment",
-    "airline",
     "api cli",
 ]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}

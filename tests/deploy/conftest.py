@@ -17,7 +17,7 @@ from protorail_jax.model.encoders import Observation
 from protorail_jax.model.prototypes import Params
 from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions, RiskOptions, SiteOptions
-from protorail_jax.telemetry.load import from_table
+from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.trained import checkpoint
 from protorail_jax.trained.model import model_of
@@ -49,7 +49,7 @@ def table():
 
 @pytest.fixture(scope="session")
 def trace(table):
-    return from_table(table, DataOptions())[0]
+    return load(DataOptions(), table)[0]
 
 
 def drawn_params(encoder, slots):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import sheets
 from protorail_jax.telemetry.inventory import read_inventory
-from protorail_jax.telemetry.load import from_table, load, to_table
+from protorail_jax.telemetry.load import load, to_table
 from protorail_jax.telemetry.options import DataOptions
 
 MONDAY = pd.Timestamp("2025-01-06", tz="UTC")
@@ -24,7 +24,7 @@ def vm(name, usage, vcpus, hours=range(6), **labels):
 
 
 def read(*vms, **flags):
-    return from_table(pd.concat(vms), DataOptions(**flags))
+    return load(DataOptions(**flags), pd.concat(vms))
 
 
 def read_files(folder, files, **flags):
@@ -74,7 +74,7 @@ def test_splitting_a_fleet_with_colliding_names_conserves_vms_and_core_hours(nam
     expected = sorted((each.cpu_peak * each.vcpus).sum() for each in vms)
     assert sorted(core_hours(trace).values()) == pytest.approx(expected, rel=1e-5)
     assert audit.conflicting_vm_hours == 0
-    assert from_table(to_table(trace), DataOptions())[0].digest() == trace.digest()
+    assert load(DataOptions(), to_table(trace))[0].digest() == trace.digest()
 
 
 @pytest.mark.parametrize("scope", ["cluster", "host"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import grid, sheets
 from protorail_jax.telemetry.inventory import read_inventory
-from protorail_jax.telemetry.load import from_table, load, to_table
+from protorail_jax.telemetry.load import load, to_table
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
@@ -25,7 +25,7 @@ def table(*rows, columns=("vm_id", "timestamp", "cpu_peak", "vcpus")):
 
 
 def read(frame, **flags):
-    return from_table(frame, DataOptions(**flags))
+    return load(DataOptions(**flags), frame)
 
 
 ROW = st.tuples(

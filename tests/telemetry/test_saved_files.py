@@ -1,5 +1,6 @@
 """Files as people save them give the clean file's result, or a message that names the remedy."""
 
+from protorail_jax.telemetry.inventory import read_inventory
 import bz2
 import gzip
 import io
@@ -95,6 +96,7 @@ SAME = {
     "total and footnote": TEXT + "Total,,187.5,21,\nSource: monitoring\n",
     "notes over lines": csv(CLEAN.assign(note='one,\n"two"')),
     "other formats' headers": csv(CLEAN.assign(Entity="x", Value=9, Metric="y")),
+    "code fence": f"```csv\n{TEXT}```\n",
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     **{code: TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
@@ -182,6 +184,12 @@ BAD = {
 def test_bad_input_gets_one_clear_message(read, message):
     with pytest.raises(InputError, match=f"usage.*{message}"):
         read(BAD[message])
+
+
+@pytest.mark.parametrize("text", ["vm_id,vcpus\na,2\n", "vm_id\na\n"])
+def test_a_code_fence_around_an_inventory_is_no_vm(tmp_path, text):
+    (tmp_path / "vms.csv").write_text(f"```csv\n{text}```\n")
+    assert read_inventory(tmp_path / "vms.csv")["vm_id"].tolist() == ["a"]
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from protorail_jax.cli import main
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import sheets, slots
-from protorail_jax.telemetry.load import from_table, load, to_table
+from protorail_jax.telemetry.load import load, to_table
 from protorail_jax.telemetry.options import STEPS, DataOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
 
@@ -36,7 +36,7 @@ def test_a_slot_holds_its_largest_sample_or_the_one_before(rows, step, on_disk):
             patch.setattr(slots, "_CELLS_IN_MEMORY", 0)
             for module in (slots, sheets):
                 patch.setattr(module, "BATCH_ROWS", 7)
-        trace, _ = from_table(table(rows), DataOptions(step_minutes=step, cpu_unit="cores"))
+        trace, _ = load(DataOptions(step_minutes=step, cpu_unit="cores"), table(rows))
     fleet, first_hour = trace.fleet, min(row[1] for row in rows) // 60
     expected = np.zeros((*fleet.cpu.shape, 60 // step))
     for vm, hour in np.argwhere(fleet.live):
@@ -49,7 +49,7 @@ def test_a_slot_holds_its_largest_sample_or_the_one_before(rows, step, on_disk):
     np.testing.assert_allclose(fleet.fine_cpu, expected, rtol=1e-6)
     np.testing.assert_array_equal(fleet.fine_cpu.max(axis=-1), fleet.cpu)
     assert fleet.fine_cpu.dtype == np.float32
-    assert from_table(to_table(trace), DataOptions(step_minutes=step))[0].digest() == trace.digest()
+    assert load(DataOptions(step_minutes=step), to_table(trace))[0].digest() == trace.digest()
 
 
 @pytest.mark.parametrize("name", ["fine.parquet", "fine.csv"])
@@ -74,7 +74,7 @@ def test_fine_samples_are_cut_with_the_rest():
 @pytest.mark.parametrize(("every", "per_hour"), [(1, 12), (5, 12), (15, 4), (60, None), (120, None)])
 def test_the_finest_step_is_that_of_the_data(every, per_hour):
     frame = table([("a", minute, 0.5, 1) for minute in range(0, 600, every)])
-    trace, audit = from_table(frame, DataOptions())
+    trace, audit = load(DataOptions(), frame)
     assert per_hour == (None if trace.fleet.fine_cpu is None else trace.fleet.fine_cpu.shape[-1])
     assert audit.overstated is None
 
@@ -85,13 +85,13 @@ def test_the_audit_says_how_much_peaks_that_never_meet_overstate():
         for vm, at in (("a", 0), ("b", 30))
         for minute in range(0, 180, 5)
     ]
-    audit = from_table(table(rows), DataOptions(step_minutes=60))[1]
+    audit = load(DataOptions(step_minutes=60), table(rows))[1]
     assert "hourly peaks overstate the load at 5 minutes by 50%" in audit.overstated  # 1.2 against 0.8
     assert audit.overstated in audit.lines()
-    assert "by 0%" in from_table(table(rows), DataOptions(step_minutes=30))[1].overstated
-    assert from_table(table(rows), DataOptions())[1].overstated is None
+    assert "by 0%" in load(DataOptions(step_minutes=30), table(rows))[1].overstated
+    assert load(DataOptions(), table(rows))[1].overstated is None
     many = [(f"{vm}{copy}", *rest) for copy in range(150) for vm, *rest in rows]
-    assert "on 75 VMs" in from_table(table(many), DataOptions(step_minutes=60))[1].overstated
+    assert "on 75 VMs" in load(DataOptions(step_minutes=60), table(many))[1].overstated
 
 
 def test_the_step_must_divide_the_hour():

@@ -34,6 +34,5 @@ def read(sheet: Sheet, reading: Reading) -> Iterator[Samples]:
     reading.layouts.add("Aria Operations")
     reading.means |= not _merit(usage)[0]
     names = {"vm_id": ("Name",), "timestamp": ("Interval Breakdown",), "cpu_peak": (usage,), **_FACTS}
-    found = {name: at for name, headers in names.items() if (at := sheet.find(*headers)) is not None}
     rows = Rows(reading, "percent" if "%" in usage else "mhz", Times(reading, local=True))
-    return map(rows.samples, sheet.named_blocks(found))
+    return map(rows.samples, sheet.named_blocks(sheet.positions(names)))

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from protorail_jax.telemetry.delimited import csv_sheet, first_row
-from protorail_jax.telemetry.facts import fact_table
-from protorail_jax.telemetry.rows import Rows
+from protorail_jax.telemetry.rows import Rows, fact_table
 from protorail_jax.telemetry.samples import Reading, Samples
 from protorail_jax.telemetry.sheets import Column
 from protorail_jax.telemetry.sources import File

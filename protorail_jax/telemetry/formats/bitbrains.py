@@ -50,7 +50,6 @@ def read(sheet: Sheet, file: File, reading: Reading) -> Iterator[Samples]:
             "net_kbps": received + sent,
         }
 
-    found = {name: at for name, headers in _HEADERS.items() if (at := sheet.find(*headers)) is not None}
-    for block in sheet.named_blocks(found):
+    for block in sheet.named_blocks(sheet.positions(_HEADERS)):
         block["vm_id"] = block["vcpus"]._replace(cells=repeated(vm_id, len(block["vcpus"].rows)))
         yield rows.samples(block, memory_and_network)

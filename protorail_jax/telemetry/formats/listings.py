@@ -82,9 +82,7 @@ def _text(block: Block, name: str) -> pd.Series:
 
 
 def _whole(block: Block, name: str) -> np.ndarray:
-    """A column of whole numbers, in which any mark groups thousands."""
-    digits = _text(dict(block), name).str.replace(r"[.,](\d{3})", r"\1", regex=True)
-    return cells.Numbers(None).read(holding(block[name], digits.to_numpy(object)))[0]
+    return cells.Numbers(None).read(cells.ungrouped(block[name]))[0]
 
 
 def _clusters(block: Block) -> np.ndarray:

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from protorail_jax.airline import scoring
 from protorail_jax.airline.domain import Domain, domain_of, emulator_of
 from protorail_jax.airline.options import AirlineOptions
 from protorail_jax.airline.panel import Panel
-from protorail_jax.airline.policies import AirlinePolicy, Prototypes
 from protorail_jax.airline.reader import read_panel
 from protorail_jax.core.errors import InputError
 from protorail_jax.experiment import Run, Tables
 from protorail_jax.settings import RiskOptions
+
+from . import scoring
+from .policies import AirlinePolicy, Prototypes
 
 AS_GIVEN = "as given"
 
