@@ -1,6 +1,5 @@
 """Files as people save them give the clean file's result, or a message that names the remedy."""
 
-from protorail_jax.telemetry.inventory import read_inventory
 import bz2
 import gzip
 import io
@@ -15,6 +14,7 @@ import pytest
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.files import as_text
 from protorail_jax.telemetry import delimited
+from protorail_jax.telemetry.inventory import read_inventory
 from protorail_jax.telemetry.load import load, to_table
 from protorail_jax.telemetry.options import DataOptions
 

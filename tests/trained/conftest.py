@@ -1,0 +1,1 @@
+from drawn_model import *  # noqa: F403  (its fixtures)
