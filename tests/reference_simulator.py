@@ -133,13 +133,11 @@ def replay(fleet, hours, rates, site, seed, burst=None, priority=None, table=Non
             while moves < allowed and cluster.move_one(largest, may_drain=allowed - moves > in_hand):
                 moves += 1
             budget = min(budget - moves * 24_000, max(24 * hourly, 24_000))
-        if clear:
-            moves += sum(cluster.host[vm] != host for vm, host in before.items())
         samples = fleet.cpu[:, hour, None] if fleet.fine_cpu is None else fleet.fine_cpu[:, hour]
         used = {vm: np.rint(samples[vm] * requested[vm]) for vm in live}
         line = [round(site.hot_threshold * float(cores) * 1000) for cores, _ in cluster.sizes]
         totals["hosts"].append(len(cluster.in_use()))
         totals["hot"].append(sum(cluster.total(used, host).max() > line[host] for host in cluster.in_use()))
-        totals["moves"].append(moves)
+        totals["moves"].append(sum(cluster.host[vm] != host for vm, host in before.items()))
         hosts[t, list(cluster.host)] = list(cluster.host.values())
     return hosts, totals

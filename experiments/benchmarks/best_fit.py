@@ -18,8 +18,9 @@ from protorail_jax.core.devices import (
     split_for_threads,
 )
 from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
+from protorail_jax.simulator.hour import Queue
 from protorail_jax.simulator.packers import BEST_FIT
-from protorail_jax.simulator.packing import Queue, pack
+from protorail_jax.simulator.packing import pack
 
 CPU_LIMIT, MEMORY_LIMIT = 40_800, 1 << 20
 FILL = 0.85  # of the host slots

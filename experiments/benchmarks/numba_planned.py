@@ -25,7 +25,7 @@ from protorail_jax.planner.replaying import REVIEW_HOURS, coarser, past_of
 from protorail_jax.planner.scenarios import PRIOR_HOURS, Scenarios
 from protorail_jax.planner.sizing import POLISH_MOVES, SURGE
 from protorail_jax.planner.tuning import Tuning
-from protorail_jax.simulator.hour import MOVE_UNITS
+from protorail_jax.simulator.environment import MOVE_UNITS
 from protorail_jax.simulator.sweep import ClusterHours
 from protorail_jax.simulator.workload import in_integers, site_of, workload_of
 
@@ -394,10 +394,12 @@ def replay(
         if due and t:
             _review(lane, estimate, problem, mean, t - reviewed)
         budget, waiting = lane.budget + accrued, queue[lane.host[queue] == NO_HOST]
+        before = lane.host.copy()
         moves = _act(problem, lane.host, lane.open, waiting, budget // MOVE_UNITS)
         lane.budget = min(budget - moves * MOVE_UNITS, max(accrued * HOURS_PER_DAY, 2 * MOVE_UNITS))
         hot = _totals(used, lane.host, slots).max(axis=1) > site.hot
-        counts[index, :, t] = np.count_nonzero(np.bincount(lane.host + 1)[1:]), hot.sum(), moves
+        moved = np.count_nonzero((before != lane.host) & (before >= 0))
+        counts[index, :, t] = np.count_nonzero(np.bincount(lane.host + 1)[1:]), hot.sum(), moved
         placements[index, t] = lane.host
 
     live, any_live, reviewed = np.zeros(vms, bool), np.asarray(was_live.any(axis=0)), 0

@@ -9,7 +9,7 @@ It makes one pass over the VMs an hour, keeps its totals through every move, and
 import numba
 import numpy as np
 
-from protorail_jax.simulator.hour import MOVE_UNITS
+from protorail_jax.simulator.environment import MOVE_UNITS
 from protorail_jax.simulator.mover import DRAIN_SLACK, RELIEF_RESERVE_HOURS, RELIEF_TOLERANCE
 
 CPU, MEMORY, COUNT, USED, LARGEST = range(5)  # the rows of `held`, which has a column for each host
@@ -124,9 +124,9 @@ def _lane(
                 _shift(held, target, cpu[vm], memory[t, vm], used[t, vm], 1)
                 where[vm], top, moves = target, max(top, target + 1), moves + 1
             budget = min(budget - moves * MOVE_UNITS, most_kept)
-        else:
-            for vm in range(vms):
-                moves += (before[vm] >= 0) & (before[vm] != where[vm])
+        moves = 0
+        for vm in range(vms):
+            moves += (before[vm] >= 0) & (before[vm] != where[vm])
         for host in range(top):
             counts[0, t] += held[COUNT, host] > 0
             counts[1, t] += held[USED, host] > line

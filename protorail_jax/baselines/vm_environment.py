@@ -19,8 +19,9 @@ from protorail_jax.policy import MIN_RATE
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
 from protorail_jax.simulator.hosts import NO_HOST, totals
-from protorail_jax.simulator.hour import Hour, Mode, Site, empty_cluster, reserve, step
-from protorail_jax.simulator.packing import Queue
+from protorail_jax.simulator.hour import Hour, Queue, Site, reserve
+from protorail_jax.simulator.packers import BEST_FIT
+from protorail_jax.simulator.packing import nothing_placed, place_waiting
 
 AGENTS = 256
 
@@ -58,8 +59,8 @@ class VmEnvironment:
         hour = Hour(
             requested, memory, used[None], jnp.bool_(True), queue=Queue(order, jnp.int32(self.agents))
         )
-        vms, mode = reserve(hour, jnp.clip(action, MIN_RATE, 1)), Mode(self.capacity, always_clear=True)
-        cluster, outcome = step(empty_cluster(self.agents), hour, vms, self.site, mode)
+        vms = reserve(hour, jnp.clip(action, MIN_RATE, 1))
+        cluster = place_waiting(BEST_FIT, nothing_placed(vms, self.capacity), hour, vms, self.site.limits)
         placed = (requested > 0) & (cluster.host != NO_HOST)
         # A hot host's harm falls on the VMs that used more than they reserved, or else on all, by use.
         blame = jnp.maximum(used - vms.cpu, 0) + 1e-4 * used
@@ -68,8 +69,8 @@ class VmEnvironment:
         feedback = Feedback(
             benefit=placed * (requested - vms.cpu) / 1000,
             harm=(host_used > self.site.hot) * self.host_cores * blame / jnp.maximum(host_blame, 1e-6),
-            events=outcome.hot,
-            exposure=outcome.hosts,
+            events=jnp.sum(by_host[0] > self.site.hot),
+            exposure=jnp.sum(cluster.hosts.cpu > 0),
         )
         free = 1 - jnp.stack([host_used, host_reserved], axis=1) / (1000 * self.host_cores)
         following = Episode((state.time + 1) % len(self.requested), state.entity)

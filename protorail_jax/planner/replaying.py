@@ -1,5 +1,6 @@
-"""A whole replay under the planner, as one pure function."""
+"""The planner as the placer of a replay."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,11 +20,11 @@ from protorail_jax.planner.scenarios import Scenarios, scenarios_of, single_scen
 from protorail_jax.planner.tuning import Tuning
 from protorail_jax.policy import Beliefs, Forecast
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.control import GAIN, Control, next_caution
-from protorail_jax.simulator.hosts import totals
-from protorail_jax.simulator.hour import MOVE_UNITS, Hour, hourly_budget, reserve, score
-from protorail_jax.simulator.replaying import Replayed
-from protorail_jax.simulator.workload import Workload, in_integers, new_periods, site_of
+from protorail_jax.simulator.control import GAIN, Control, Controller
+from protorail_jax.simulator.environment import Action, State, environment_of, reset
+from protorail_jax.simulator.hour import at_hour
+from protorail_jax.simulator.replaying import Replayed, run
+from protorail_jax.simulator.workload import Workload, new_periods
 
 WINDOW_HOURS = 3 * HOURS_PER_WEEK
 REVIEW_HOURS = 4  # between two estimates of the risk, which read every sample
@@ -99,14 +100,6 @@ def _act(
     return packed, open, forced + paid + drained
 
 
-class _Carry(NamedTuple):
-    host: Array
-    review: sizing.Review
-    move_budget: Array
-    caution: Array
-    rate: Array  # [V] in force, for a policy that has only rates
-
-
 def replay(
     workload: Workload,
     knowledge: Past | Forecast,
@@ -135,9 +128,9 @@ def replay(
         beliefs: Broadcast to [T, V]. Read only with a Past.
         start: [V] each VM's host before the first hour, or -1. By default the plan of `fewest_hosts`.
     """
-    chex.assert_equal_shape([hosts.cores, hosts.memory_gb])
-    (steps, vms), site, slots = workload.vcpus.shape, site_of(options, hosts), len(hosts.cores)
-    hours, noise = in_integers(workload, np.zeros(steps, bool)), moves.order_noise(key, vms)
+    environment = environment_of(workload, hosts, dataclasses.replace(options, placement="planned"))
+    (steps, vms), site, slots = workload.vcpus.shape, environment.site, environment.slots
+    noise, review_gaps = moves.order_noise(key, vms), _review_gaps(environment.hours.requested)
     by_history = isinstance(knowledge, Past)
     each_lane: Callable[[Callable], Callable] = lane_by_lane if by_history else lambda function: function
     line = jnp.asarray(site.hot if by_history else site.limits.cpu) / 1000
@@ -149,25 +142,22 @@ def replay(
     )
     new_period = jnp.asarray(new_periods(np.arange(steps), options.period_hours))
 
-    def scenarios_at(t: Array, hour: Hour, rate: Array, in_full: bool) -> Scenarios:
+    def scenarios_at(t: Array, rate: Array, in_full: bool) -> Scenarios:
+        requested = at_hour(environment.hours.requested, t)
         if not by_history:
-            return single_scenario(rate * hour.requested / 1000)
-        series = past.cpu if in_full else coarse, past.live
+            return single_scenario(rate * requested / 1000)
         cpu, live = (
-            lax.dynamic_slice_in_dim(each, jnp.asarray(past.start)[t], len(past.window), axis=1)
-            for each in series
+            lax.dynamic_slice_in_dim(each, at_hour(past.start, t), len(past.window), axis=1)
+            for each in (past.cpu if in_full else coarse, past.live)
         )
-        return scenarios_of(
-            cpu, live, hour.requested / 1000, Beliefs(*jax.tree.map(lambda each: each[t], known)), tuning
-        )
+        return scenarios_of(cpu, live, requested / 1000, at_hour(known, t), tuning)
 
-    def situation(t: Array, carry: _Carry) -> tuple[Hour, Array, Problem, sizing.Target]:
-        hour = jax.tree.map(lambda field: jnp.asarray(field)[t], hours)
-        rate = carry.rate
+    def situation(rate: Array, state: State, caution: Numeric) -> tuple[Array, Problem, sizing.Target]:
+        hour = at_hour(environment.hours, state.hour)
         if not by_history:
-            advised = Forecast(known[0][t], known[1][t], known[2][t]).rate(carry.caution)
-            rate = jnp.where(new_period[t] | (carry.host == NO_HOST), advised, rate)
-        scenarios = scenarios_at(t, hour, rate, in_full=False)
+            advised = Forecast(*at_hour(known, state.hour)).rate(caution)
+            rate = jnp.where(new_period[state.hour] | (state.host == NO_HOST), advised, rate)
+        scenarios = scenarios_at(state.hour, rate, in_full=False)
         if by_history:  # what it expects each VM to use
             rate = scenarios.cores.mean(axis=2) @ scenarios.weights(tuning.half_life_hours)
             rate = jnp.clip(1000 * rate / hour.requested.clip(1), 0.001, 1)
@@ -177,56 +167,32 @@ def replay(
         problem = problem._replace(
             allowed=hour.requested[:, None] <= jnp.rint(1000 * jnp.asarray(hosts.cores))
         )
-        return hour, rate, problem, sizing.Target(line, risk, carry.caution if by_history else 1.0)
+        return rate, problem, sizing.Target(line, risk, caution if by_history else 1.0)
 
-    def one_hour(carry: _Carry, now: tuple[Array, Array]) -> tuple[_Carry, Replayed]:
-        t, since_review = now
-        hour, rate, problem, target = situation(t, carry)
-        host = jnp.where(problem.live, carry.host, NO_HOST)
+    Memory = tuple[Array, sizing.Review]  # the rates in force, and the last review
+
+    def place(memory: Memory, state: State, caution: Array) -> tuple[Memory, Action]:
+        (rate, problem, target), gap = situation(memory[0], state, caution), review_gaps[state.hour]
 
         def reviewed() -> sizing.Review:
-            scenarios = scenarios_at(t, hour, rate, in_full=True)
-            return each_lane(sizing.review)(
-                carry.review, host, problem, scenarios, target, since_review, tuning
-            )
+            scenarios = scenarios_at(state.hour, rate, in_full=True)
+            return each_lane(sizing.review)(memory[1], state.host, problem, scenarios, target, gap, tuning)
 
-        review = lax.cond(since_review > 0, reviewed, lambda: carry.review)
-        accrued, most_kept = hourly_budget(site, problem.live)
-        budget = carry.move_budget + accrued
-        packed, open, moved = each_lane(_act)(
-            problem, host, review.open, budget // MOVE_UNITS, tuning.least_gain, noise
+        review = lax.cond(gap > 0, reviewed, lambda: memory[1])
+        packed, open, tried = each_lane(_act)(
+            problem, state.host, review.open, state.moves_left, tuning.least_gain, noise
         )
-        outcome = score(hour, packed.host, totals(reserve(hour, rate), packed.host, slots), moved, site)
-        outcome = outcome._replace(out_of_slots=outcome.out_of_slots | (packed.memory < 0).any())
-        following = _Carry(
-            packed.host,
-            review._replace(open=open),
-            # Two moves may always be saved up, or a small cluster could never swap.
-            jnp.minimum(budget - moved * MOVE_UNITS, jnp.maximum(most_kept, 2 * MOVE_UNITS)),
-            next_caution(
-                carry.caution, outcome.hot, outcome.hosts, GAIN * control, Control(risk, *caution_range)
-            ),
-            rate,
-        )
-        return following, Replayed(outcome, carry.caution, packed.host, rate)
+        return (rate, review._replace(open=open)), Action(packed.host, rate, tried=tried)
 
-    nowhere, calm = jnp.full(vms, NO_HOST), jnp.float32(0)
-    carry = _Carry(
-        nowhere,
-        sizing.Review(jnp.zeros(slots, bool), calm, calm),
-        jnp.int32(0),
-        jnp.asarray(caution, jnp.float32),
-        jnp.ones(vms),
-    )
+    state, rate = reset(environment, start)[0], jnp.ones(vms)
+    open = sizing.vms_on(state.host if start is None else start, slots) > 0
     if start is None:
-        hour, rate, problem, target = situation(jnp.int32(0), carry)
-        scenarios = scenarios_at(jnp.int32(0), hour, rate, in_full=True)
+        first_rate, problem, target = situation(rate, state, jnp.asarray(caution, jnp.float32))
+        scenarios = scenarios_at(state.hour, first_rate, in_full=True)
         plan = each_lane(sizing.fewest_hosts)(problem, scenarios, line, risk, key, target.caution, tuning)[0]
-    else:
-        chex.assert_shape(start, (vms,))
-        plan = moves.Plan(jnp.asarray(start, jnp.int32), sizing.vms_on(start, slots) > 0)
-    carry = carry._replace(host=plan.host, review=carry.review._replace(open=plan.open))
-    return lax.scan(one_hour, carry, (jnp.arange(steps), _review_gaps(hours.requested)))[1]
+        state, open = reset(environment, plan.host)[0], plan.open
+    controller = Controller(caution, GAIN * control, Control(risk, *caution_range), np.ones(steps, bool))
+    return run(environment, state, place, (rate, sizing.Review(open, *jnp.zeros(2))), controller)
 
 
 def _review_gaps(requested: Array) -> Array:

@@ -21,6 +21,15 @@ class Control(NamedTuple):
     floor_from: Numeric = math.inf  # [] as in `Forecast.rate`
 
 
+class Controller(NamedTuple):
+    """The caution of one replay."""
+
+    caution: Numeric  # [] at the first hour
+    gain: Numeric  # [] 0 holds it
+    control: Control
+    applies: Array  # [T] bool, the hours in which a changed caution comes into force
+
+
 def next_caution(caution: Numeric, hot: Numeric, hosts: Numeric, gain: Numeric, control: Control) -> Array:
     """Caution after an hour in which `hot` of `hosts` were hot. A gain of 0 holds it."""
     overspent_weeks = (hot - control.risk * hosts) / (control.risk * jnp.maximum(hosts, 1) * HOURS_PER_WEEK)

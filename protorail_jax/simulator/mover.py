@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from protorail_jax.core.arrays import Array
+from protorail_jax.simulator.environment import MOVE_UNITS, Budget, State
 from protorail_jax.simulator.hosts import (
     NO_HOST,
     Limits,
@@ -68,16 +69,18 @@ def rebalance(
     placed: Placed,
     vms: Load,
     limits: Limits,
-    allowance: Array,
-    drain_allowance: Array,
+    state: State,
+    budget: Budget,
     in_kernel: bool,
 ) -> Placed:
     """Relieves the most over-reserved host, or else drains the host with the fewest VMs, one move at a time.
 
     A drain takes the smallest VMs first, which adds little load elsewhere before the host is really saved.
-    Stops at `allowance` moves in the hour, or when the next move has nowhere to go. Drains stop sooner, at
-    `drain_allowance`. Only relief opens hosts.
+    Stops when the moves are spent, or when the next has nowhere to go. Only relief opens hosts.
     """
+    # A small cluster saves up only a few moves, and one of them must be free for drains.
+    in_hand = jnp.minimum(budget.accrued * RELIEF_RESERVE_HOURS, budget.most_kept - MOVE_UNITS) // MOVE_UNITS
+    allowance, drain_allowance = state.moves_left, state.moves_left - in_hand
     size = committed(vms, limits)
     tolerance = jnp.asarray(RELIEF_TOLERANCE * limits.cpu).astype(jnp.int32)
     slack = (DRAIN_SLACK * limits.cpu).astype(jnp.int32)

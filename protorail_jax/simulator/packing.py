@@ -1,17 +1,14 @@
-"""Packing a queue of VMs, one after another."""
+"""The placer for rates: a packer places the VMs that wait, one after another, and the mover mends."""
 
-from typing import NamedTuple
-
+import jax
+import jax.numpy as jnp
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
-from protorail_jax.simulator.hosts import Limits, Load, add, load_of, with_one
+from protorail_jax.simulator import mover
+from protorail_jax.simulator.hosts import NO_HOST, Limits, Load, add, committed, load_of, with_one
+from protorail_jax.simulator.hour import Hour, Queue
 from protorail_jax.simulator.packers import Packer, choose_host
-
-
-class Queue(NamedTuple):
-    vms: Array  # [V] the first `length` are to be placed, in order
-    length: Array  # []
 
 
 def pack(
@@ -28,3 +25,40 @@ def pack(
         return add(hosts, chosen, load), with_one(host, vm, chosen)
 
     return lax.fori_loop(0, queue.length, place, (hosts, host))
+
+
+def _hosts_needed(vms: Load, limits: Limits, slots: int) -> Array:
+    """A lower bound, so that a packer which spreads has all its hosts before the first VM comes."""
+
+    def hosts_for(amounts: Array, limit: Array) -> Array:
+        # Summed in two digits: a cluster's total can pass int32.
+        whole, part = jnp.divmod(jnp.minimum(amounts, limit.max()), 1024)
+        total = whole.sum().astype(jnp.float32) * 1024 + part.sum()
+        share = jnp.broadcast_to(limit / limit.max(), (slots,))
+        return jnp.sum(jnp.cumsum(share) - share < total / limit.max())
+
+    needed = jnp.maximum(hosts_for(vms.cpu, limits.cpu), hosts_for(vms.memory, limits.memory))
+    if vms.covariance is None:
+        return needed
+    # Hosts that mirror the cluster each hold back their share of its swing.
+    whole_cluster = jax.tree.map(lambda field: field.sum(axis=-1, keepdims=True), vms._replace(burst=None))
+    return jnp.maximum(needed, -(-committed(whole_cluster, limits)[0] // limits.cpu))
+
+
+def place_waiting(
+    packer: Packer, placed: mover.Placed, hour: Hour, vms: Load, limits: Limits
+) -> mover.Placed:
+    """Packs the hour's queue; or without one, every live VM that has no host."""
+    slots, queue = len(placed.hosts.cpu), hour.queue
+    opened = hour.clear * _hosts_needed(vms, limits, slots) if packer.opens_hosts_first else jnp.int32(0)
+    if queue is None:
+        waiting = (hour.requested > 0) & (placed.host == NO_HOST)
+        order = jnp.where(waiting, 0 if hour.order is None else hour.order, jnp.inf)
+        queue = Queue(jnp.argsort(order), waiting.sum())
+    hosts, host = pack(packer, placed.hosts, placed.host, vms, queue, limits, opened)
+    return placed._replace(host=host, hosts=hosts)
+
+
+def nothing_placed(vms: Load, slots: int) -> mover.Placed:
+    hosts = jax.tree.map(lambda field: jnp.zeros((*field.shape[:-1], slots), field.dtype), vms)
+    return mover.Placed(jnp.full(len(vms.cpu), NO_HOST), hosts, jnp.int32(0))

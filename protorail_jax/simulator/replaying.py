@@ -1,9 +1,10 @@
-"""A whole replay as one pure function, and many of them in one compiled call."""
+"""The hourly loop of every replay, the placer for rates in it, and many replays in one compiled call."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +15,38 @@ from protorail_jax.core.devices import LIGHT, as_one_kernel, jit_small_steps, sh
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.policy import Forecast
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.control import GAIN, Control, next_caution
-from protorail_jax.simulator.hosts import NO_HOST
-from protorail_jax.simulator.hour import Cluster, Hour, Mode, Outcome, Site, reserve, step
-from protorail_jax.simulator.packers import packer_of
-from protorail_jax.simulator.workload import Workload, in_integers, new_periods, site_of
+from protorail_jax.simulator import mover
+from protorail_jax.simulator.control import GAIN, Control, Controller, next_caution
+from protorail_jax.simulator.environment import (
+    Action,
+    Environment,
+    State,
+    environment_of,
+    environment_over,
+    reset,
+    step,
+)
+from protorail_jax.simulator.hosts import NO_HOST, Load, committed, totals
+from protorail_jax.simulator.hour import Hour, Outcome, Site, at_hour, reserve
+from protorail_jax.simulator.packers import BEST_FIT, Packer, packer_of
+from protorail_jax.simulator.packing import nothing_placed, place_waiting
+from protorail_jax.simulator.workload import Workload, new_periods
+
+# From what it remembers, the state and the caution in force: what it remembers next, and the hour's action.
+Placer = Callable[[Any, State, Array], tuple[Any, Action]]
+
+
+class Mode(NamedTuple):
+    """What is fixed at compile time."""
+
+    slots: int  # H
+    packer: Packer = BEST_FIT
+    sticky: bool = False
+    always_clear: bool = False  # promises `hour.clear`, and skips dead work
+    keep_placements: bool = False
+    in_kernel: bool = False  # the replay stands in `as_one_kernel`
+    hourly: bool = False  # promises that every hour is a new period, so no rate is carried over
+    hours_at_once: int = 1  # more promise `always_clear` and no controller, so that hours are independent
 
 
 class Lane(NamedTuple):
@@ -65,47 +93,72 @@ class Replayed(NamedTuple):
         return np.column_stack([hour, vm, before[hour, vm], after[hour, vm]])
 
 
-def _replay_lane(lane: Lane, inputs: Inputs, mode: Mode, start: Array | None = None) -> Replayed:
-    Carry = tuple[Cluster, Array, Array, Array]
+def run(
+    environment: Environment, state: State, placer: Placer, memory: Any, controller: Controller
+) -> Replayed:
+    """Steps the environment from `state` to its end, with the actions of a placer that starts on `memory`."""
+    Carry = tuple[State, Any, Array, Array]
 
-    def one_hour(carry: Carry, now: tuple[Hour, Rates]) -> tuple[Carry, Replayed]:
-        cluster, rate, caution, next_period_caution = carry
-        hour, rates = now
-        caution = jnp.where(rates.new_period, next_period_caution, caution)
+    def one_hour(carry: Carry, applies: Array) -> tuple[Carry, Replayed]:
+        state, memory, caution, wanted_caution = carry
+        caution = jnp.where(applies, wanted_caution, caution)
+        memory, action = placer(memory, state, caution)
+        state, _, outcome = step(environment, state, action)
+        wanted_caution = next_caution(
+            wanted_caution, outcome.hot, outcome.hosts, controller.gain, controller.control
+        )
+        return (state, memory, caution, wanted_caution), Replayed(outcome, caution, action.host, action.rate)
+
+    caution = jnp.asarray(controller.caution, jnp.float32)
+    first: Carry = state, memory, caution, caution
+    return lax.scan(one_hour, first, controller.applies)[1]
+
+
+def _replay_lane(
+    lane: Lane, environment: Environment, inputs: Inputs, mode: Mode, start: Array | None = None
+) -> Replayed:
+    def place(rate: Array, state: State, caution: Array) -> tuple[Array, Action]:
+        hour, rates = at_hour((environment.hours, inputs.rates), state.hour)
+        hour = hour._replace(queue=hour.queue and hour.queue._replace(vms=hour.queue.vms[lane.seed]))
         forecast = Forecast(rates.base[lane.seed], rates.margin[lane.seed], rates.floor)
         advised = forecast.rate(caution, inputs.control.floor_from)
         rate = (
-            advised if mode.hourly else jnp.where(rates.new_period | (cluster.host == NO_HOST), advised, rate)
+            advised if mode.hourly else jnp.where(rates.new_period | (state.host == NO_HOST), advised, rate)
         )
+        vms = reserve(hour, rate, rates.covariance)
         limits = inputs.site.limits._replace(sigmas=caution * inputs.site.limits.sigmas)
-        vms, site = reserve(hour, rate, rates.covariance), inputs.site._replace(limits=limits)
-        cluster, outcome = step(cluster, hour.of_seed(lane.seed), vms, site, mode)
-        next_period_caution = next_caution(
-            next_period_caution, outcome.hot, outcome.hosts, lane.gain, inputs.control
-        )
-        kept = (cluster.host, rate) if mode.keep_placements else (None, None)
-        return (cluster, rate, caution, next_period_caution), Replayed(outcome, caution, *kept)
 
-    vms = inputs.hours.requested.shape[1]
-    cluster = Cluster(
-        jnp.full(vms, NO_HOST) if start is None else jnp.asarray(start, jnp.int32), jnp.int32(0)
-    )
-    first: Carry = (cluster, jnp.ones(vms), lane.caution, lane.caution)
+        placed = nothing_placed(vms, mode.slots)
+        if not mode.always_clear:
+            host = jnp.where(hour.clear, NO_HOST, state.host)
+            cpu, *rest = totals((vms.cpu, vms.burst, vms.covariance), host, mode.slots, mode.in_kernel)
+            placed = placed._replace(host=host, hosts=Load(cpu, ~hour.clear * state.memory, *rest))
+            placed = mover.evict_for_memory(mode.packer, placed, vms, limits)
+        placed = place_waiting(mode.packer, placed, hour, vms, limits)
+        if mode.sticky:
+            budget = at_hour(environment.budget, state.hour)
+            placed = mover.rebalance(mode.packer, placed, vms, limits, state, budget, mode.in_kernel)
+        return rate, Action(placed.host, rate, committed(placed.hosts, limits), placed.moves)
+
+    def place_ahead(actions: Action, state: State, caution: Array) -> tuple[Action, Action]:
+        """Packs a block of independent hours side by side, and then hands out one an hour."""
+        within = state.hour % mode.hours_at_once
+        actions = lax.cond(within == 0, block_from, lambda *_: actions, state, caution)
+        return actions, at_hour(actions, within)
+
+    def block_from(state: State, caution: Array) -> Action:
+        hours = state.hour + jnp.arange(mode.hours_at_once)
+        return jax.vmap(lambda hour: place(rate, state._replace(hour=hour), caution)[1])(hours)
+
+    state = reset(environment, start)[0]
+    rate = jnp.ones(len(state.host))
+    controller = Controller(lane.caution, lane.gain, inputs.control, inputs.rates.new_period)
     if mode.hours_at_once == 1:
-        return lax.scan(one_hour, first, (inputs.hours, inputs.rates))[1]
-
-    def some_hours(last: Array, now: tuple[Hour, Rates]) -> tuple[Array, Replayed]:
-        ((host, _), *_), replayed = jax.vmap(lambda one: one_hour(first, one))(now)
-        before = jnp.concatenate([last[None], host[:-1]])
-        moves = jnp.sum((now[0].requested > 0) & (before != NO_HOST) & (host != before), axis=1)
-        return host[-1], replayed._replace(outcome=replayed.outcome._replace(moves=moves))
-
-    blocks = jax.tree.map(
-        lambda field: field.reshape(-1, mode.hours_at_once, *field.shape[1:]), (inputs.hours, inputs.rates)
-    )
-    return jax.tree.map(
-        lambda field: lax.collapse(field, 0, 2), lax.scan(some_hours, cluster.host, blocks)[1]
-    )
+        replayed = run(environment, state, place, rate, controller)
+    else:
+        no_actions = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_from, state, lane.caution))
+        replayed = run(environment, state, place_ahead, no_actions, controller)
+    return replayed if mode.keep_placements else replayed._replace(host=None, rate=None)
 
 
 def replay(
@@ -131,13 +184,7 @@ def replay(
         caution_range: The least and the most caution that the controller may set.
         start: [V] each VM's host before the first hour, or -1.
     """
-    chex.assert_rank([workload.vcpus, hosts.cores], [2, 1])
-    chex.assert_equal_shape([hosts.cores, hosts.memory_gb])
-    chex.assert_equal_shape_prefix([workload.vcpus, workload.memory_gb], 2)
-    chex.assert_shape(workload.cpu, (len(workload.vcpus), ..., workload.vcpus.shape[1]))
-    steps, vms = workload.vcpus.shape
-    if start is not None:
-        chex.assert_shape(start, (vms,))
+    environment, (steps, vms) = environment_of(workload, hosts, options), workload.vcpus.shape
     forecast = rates if isinstance(rates, Forecast) else Forecast(0.0, rates)
     packer, sticky = packer_of(options.packer), options.placement != "repack"
     if forecast.covariance is not None or packer.reads_bursts != (workload.burst is not None):
@@ -149,18 +196,19 @@ def replay(
         jnp.broadcast_to(jnp.asarray(each, jnp.float32), (steps, vms)) for each in forecast[:3]
     )
     new_period = new_periods(np.arange(steps), options.period_hours)
-    clear = (np.arange(steps) == 0) & (start is None) if sticky else new_period
     order = jax.random.uniform(key, (vms,)) - (0 if workload.priority is None else workload.priority)
-    hours = in_integers(workload, clear)._replace(order=jnp.broadcast_to(order, (steps, vms)))
-    control = Control(1.0 if risk is None else risk, *caution_range)
+    hours = environment.hours._replace(order=jnp.broadcast_to(order, (steps, vms)))
+    if sticky and start is None:
+        hours = hours._replace(clear=np.arange(steps) == 0)
     inputs = Inputs(
         hours,
         Rates(base[:, None], margin[:, None], floor, new_period, None),
-        site_of(options, hosts),
-        control,
+        environment.site,
+        Control(1.0 if risk is None else risk, *caution_range),
     )
     lane = Lane(np.array(0), jnp.asarray(caution, jnp.float32), np.array(GAIN * (risk is not None)))
-    return _replay_lane(lane, inputs, Mode(len(hosts.cores), packer, sticky, keep_placements=True), start)
+    mode = Mode(environment.slots, packer, sticky, keep_placements=True)
+    return _replay_lane(lane, dataclasses.replace(environment, hours=hours), inputs, mode, start)
 
 
 @jit_small_steps(static="mode", matmuls=False, effort=lambda mode: LIGHT if mode.in_kernel else {})
@@ -169,13 +217,16 @@ def replay_lanes(lanes: Lane, inputs: Inputs, mode: Mode) -> Replayed:
 
     `lanes` are [P, L]. The hours of `inputs` have a leading axis C, and the rest of them P and C.
     """
-    one_lane = functools.partial(_replay_lane, mode=mode)
     over = lax.map if mode.in_kernel else side_by_side
 
     def of_cluster(lanes: Lane, inputs: Inputs) -> Replayed:
+        def one_lane(lane: Lane, shared: tuple[Environment, Inputs]) -> Replayed:
+            return _replay_lane(lane, *shared, mode)
+
+        shared = environment_over(inputs.hours, inputs.site, mode.slots, mode.in_kernel), inputs
         if mode.in_kernel:
-            return lax.map(lambda lane: one_lane(lane, inputs), lanes)
-        return sharded_vmap(one_lane)(lanes, inputs)
+            return lax.map(lambda lane: one_lane(lane, shared), lanes)
+        return sharded_vmap(one_lane)(lanes, shared)
 
     def of_all(lanes: Lane, inputs: Inputs) -> Replayed:
         def of_policy(own: tuple[Lane, Any]) -> Replayed:

@@ -10,9 +10,8 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.hosts import Limits
-from protorail_jax.simulator.hour import Hour, Site
+from protorail_jax.simulator.hour import Hour, Queue, Site
 from protorail_jax.simulator.packers import packer_of
-from protorail_jax.simulator.packing import Queue
 
 BURST_FACTORS = 5
 BURST_REFRESH_HOURS = 6
@@ -50,7 +49,9 @@ def site_of(options: SiteOptions, hosts: Hosts | None = None) -> Site:
     """For a table of `hosts`, or else for identical ones of the options' size."""
     cores, memory_gb = hosts or (options.host_cores, options.host_memory_gb)
     limits = Limits(millicores(options.admit_share * cores), mebibytes(memory_gb), np.float32(0))
-    return Site(limits, millicores(options.hot_threshold * cores), np.float32(options.moves_per_day * 1000))
+    moves_kept = np.int32(2 if options.placement == "planned" else 1)  # the planner's swap takes two
+    hot = millicores(options.hot_threshold * cores)
+    return Site(limits, hot, np.float32(options.moves_per_day * 1000), moves_kept)
 
 
 def new_periods(hours: np.ndarray, period_hours: int) -> np.ndarray:

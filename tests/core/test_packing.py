@@ -8,7 +8,8 @@ from experiments.benchmarks import pallas_best_fit
 from protorail_jax.core.devices import as_one_kernel, jit_small_steps
 from protorail_jax.simulator import BEST_FIT, SPREAD
 from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
-from protorail_jax.simulator.packing import Queue, pack
+from protorail_jax.simulator.hour import Queue
+from protorail_jax.simulator.packing import pack
 
 CPU, MEMORY, VMS = 1000, 4000, 150
 LIMITS = Limits(np.int32(CPU), np.int32(MEMORY))
