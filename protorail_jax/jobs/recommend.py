@@ -16,10 +16,11 @@ from protorail_jax.core.text import counted
 from protorail_jax.jobs import recommend_files
 from protorail_jax.jobs.inputs import model_files, read_model
 from protorail_jax.jobs.settings import Listener, RecommendSettings, TrainSettings
+from protorail_jax.model.encoders import ENCODERS
 from protorail_jax.platforms.rendered import Rendered, against
 from protorail_jax.rates import caution, inputs, metrics, safety
 from protorail_jax.rates.recommendation import Recommendation, recommend
-from protorail_jax.settings import PLATFORM_TERMS, CurrentOptions
+from protorail_jax.settings import PLATFORM_TERMS, CurrentOptions, ModelOptions
 from protorail_jax.telemetry import freshness, prometheus, tidy
 from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.trained.advice import advised_on
@@ -34,6 +35,11 @@ def _train_command(model: Model, settings: RecommendSettings, source: str) -> st
     site["period_hours"] = max(model.site.period_hours, terms["period_hours"])
     site["restart_days"] = model.site.restart_days or terms.get("restart_days", 0.0)
     flags = settings.data.as_flags() | {"platform": form} | site | model.risk.as_flags()
+    if isinstance(options := getattr(model.policy, "options", None), ModelOptions):
+        flags |= options.as_flags()
+        # A checkpoint of format 1 or 2 holds the encoder itself, and not its name.
+        names = {kind: name for name, kind in ENCODERS.items()}
+        flags["encoder"] = names.get(type(options.encoder), flags["encoder"])
     if data and prometheus.is_url(data):
         flags["data"] = source  # without a password
     return TrainSettings.command(model.name, flags | ({"advice": "FILE"} if model.advice else {}))

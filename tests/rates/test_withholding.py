@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pathlib
 import re
 import shlex
 
@@ -99,6 +100,14 @@ def test_a_model_of_kinder_terms_gives_no_platform_file(form, change, fits, run,
     status, _, error = run(site=dataclasses.replace(KUBEVIRT, **change), format=form)
     assert (status, (tmp_path / "out" / "cpu.yaml").exists()) == ((0, True) if fits else (3, False))
     assert (f"--platform={form}" in error) != fits
+
+
+def test_the_printed_command_has_the_flags_of_the_model(fresh, variant):
+    old = pathlib.Path(__file__).parents[1] / "released" / "train"
+    for model, ending in (variant(encoder="lstm"), "--encoder=lstm"), (old, "--steps=100"):
+        with pytest.warns(UserWarning, match=f"protorail train .* {ending} ") as said:
+            pr.recommend(fresh, model, format="kubevirt")
+        assert not any("Encoder" in str(each.message) for each in said)
 
 
 def test_the_printed_command_trains_a_model_that_fits(fresh, protorail, tmp_path, monkeypatch):
