@@ -13,12 +13,14 @@ import time
 from typing import Any, NamedTuple
 
 import pandas as pd
+from study_jobs import plots
+from study_jobs.validation import ValidationJob
 
 from protorail_jax.core import files
 from protorail_jax.core.progress import Progress, silent
 from protorail_jax.evaluation.policies import named_policies
 from protorail_jax.evaluation.significance import significance
-from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, plots, vm
+from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
 from protorail_jax.settings import RiskOptions
 from protorail_jax.telemetry.trace import Trace
 
@@ -84,7 +86,7 @@ def cell(run: Run, name: str, variant: Variant, setting: str) -> Cell:
     (policy,) = named_policies(
         [variant.policy], dataclasses.replace(vm.model_options(run), **changes)
     ).values()
-    job = Timed if setting == TEST else vm.ValidationJob
+    job = Timed if setting == TEST else ValidationJob
     return vm.backtest_cell(run, name, policy, setting=setting, risk=risk, job=job)
 
 
@@ -119,9 +121,8 @@ def report(findings: Findings) -> None:
             )
             findings.figure(name, plots.bars(rows, PANELS, FORMATS, title))
 
-    at_risk = vm.seeds_at_risk(swept, findings.run.options(RiskOptions).risk)
     files.write_csv(
-        findings.out / "significance_equal_risk.csv", significance(at_risk, ["hosts_at_risk"], PAIRS)
+        findings.out / "significance_equal_risk.csv", significance(findings.results, ["hosts_at_risk"], PAIRS)
     )
     if "timing" in findings.tables:
         caption = (

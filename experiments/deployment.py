@@ -9,9 +9,10 @@ Cost: 1 CPU-minute and 1.3 GB on that trace, once compiled.
 
 import numpy as np
 import pandas as pd
+from study_jobs import plots
 from study_jobs.placed import Placement, PlacementJob
 
-from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, plots, vm
+from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
 from protorail_jax.simulator.workload import site_of
 from protorail_jax.telemetry.trace import Trace
 

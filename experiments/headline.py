@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.progress import Tracker, untracked
-from protorail_jax.evaluation import equal_risk, metrics, verdict
+from protorail_jax.evaluation import equal_risk, metrics
 from protorail_jax.evaluation.backtest import Backtest
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
@@ -112,7 +112,7 @@ def against_the_rules(tables: Tables, *by: str) -> pd.DataFrame:
         if "fold" not in by:
             hours = tables["hourly"].merge(pd.DataFrame([labels | {"policy": "protorail"}]))
             low, high = metrics.hot_rate_interval(hours["hot"].to_numpy(), hours["hosts"].to_numpy())
-            row |= {"hot_low": low, "hot_high": high, "severity_cores": verdict.pooled_severity(own)}
+            row |= {"hot_low": low, "hot_high": high, "severity_cores": equal_risk.pooled_severity(own)}
         rule, hosts = best_rule(results, swept, hot_rate, "hosts_peak")
         row |= {"best_rule_to_buy": rule, "rule_hosts_peak": hosts, "fewer_to_buy": 1 - buy / hosts}
         rows.append(row | {"pooled_floor": own["pooled_floor"].mean()})
@@ -123,7 +123,7 @@ def every_policy(tables: Tables) -> pd.DataFrame:
     more = [
         {
             "hosts_peak_at_risk": at_the_budget(results, swept, "hosts_peak")[labels["policy"]],
-            "severity_cores": verdict.pooled_severity(results),
+            "severity_cores": equal_risk.pooled_severity(results),
             "pooled_floor": results["pooled_floor"].mean(),
         }
         for labels, results, swept in parts(tables, "setting", "policy")

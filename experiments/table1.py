@@ -6,10 +6,11 @@
 Cost: 8 CPU-minutes and 2 GB on that trace, and 6 minutes on the synthetic fleet.
 """
 
+from study_jobs import plots
+
 from protorail_jax.core import files
 from protorail_jax.evaluation.significance import significance
-from protorail_jax.experiment import Cell, Experiment, Findings, Run, plots, vm
-from protorail_jax.settings import RiskOptions
+from protorail_jax.experiment import Cell, Experiment, Findings, Run, vm
 from protorail_jax.telemetry.trace import Trace
 
 BASELINES = ("grid_search", "moving_average", "ddpg", "bc", "gail", "dagger", "lstm", "marl")
@@ -42,10 +43,9 @@ def report(findings: Findings) -> None:
     caption = f"Calibrated on the past; the last two columns are at equal risk, in hindsight. {conditions}"
     findings.table("equal_risk", calibrated, caption, vm.FORMATS)
 
-    at_risk = vm.seeds_at_risk(swept, findings.run.options(RiskOptions).risk)
     for name, tested in (
         ("as_trained", significance(vm.as_trained(swept), ("hot_rate", "saved_cores"), PAIRS)),
-        ("equal_risk", significance(at_risk, ("hosts_at_risk",), PAIRS)),
+        ("equal_risk", significance(findings.results, ("hosts_at_risk",), PAIRS)),
     ):
         files.write_csv(findings.out / f"significance_{name}.csv", tested)
 

@@ -9,6 +9,8 @@ Cost: 5 CPU-minutes on that trace. It never reads the last two weeks.
 import dataclasses
 from typing import Any
 
+from study_jobs.validation import ValidationJob
+
 from protorail_jax.baselines.vm_learners import Interactive
 from protorail_jax.evaluation.policies import policy_of
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, vm
@@ -42,7 +44,7 @@ def cells(run: Run, trace: Trace) -> list[Cell]:
             name,
             candidate(run, name, knob, value),
             setting=f"{knob} {value:g}",
-            job=vm.ValidationJob,
+            job=ValidationJob,
         )
         for name, (knob, values) in GRIDS.items()
         for value in values
@@ -53,7 +55,8 @@ def report(findings: Findings) -> None:
     swept, labels = findings.tables["frontier"], ["policy", "setting"]
     table = vm.pooled(vm.as_trained(swept), labels)[[*labels, "hosts_mean", "hot_rate"]]
     for column, risk in RISKS.items():
-        table[column] = [vm.hosts_at_risk(rows, risk) for _, rows in swept.groupby(labels, sort=False)]
+        at_risk = vm.summary({"results": findings.results.assign(risk=risk), "frontier": swept})
+        table[column] = at_risk["hosts_at_risk"]
     score = table[list(RISKS)].fillna(2 * table[list(RISKS)].max(axis=None)).mean(axis=1)
     table["best"] = (score == score.groupby(table["policy"]).transform("min")).map({True: "best", False: ""})
     caption = (

@@ -59,10 +59,8 @@ class OffPolicy(Learner):
         return price
 
     def _transitions(self, examples: Examples, rows: Experience, price: Array) -> Transitions:
-        size, acts_again = (
-            examples.size[rows.time, rows.entity],
-            examples.size[rows.next_time, rows.entity] > 0,
-        )
+        size = examples.size[rows.time, rows.entity]
+        acts_again = examples.size[rows.next_time, rows.entity] > 0
         summary, next_summary = (examples.summary[time, rows.entity] for time in (rows.time, rows.next_time))
         reward = (rows.benefit - price * rows.harm) / jnp.where(size > 0, size, 1)
         return Transitions(rows, summary, next_summary, size, reward, self.discount * acts_again)

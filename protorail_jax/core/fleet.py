@@ -33,6 +33,11 @@ class Fleet(NamedTuple):
     def slots_an_hour(self) -> int:
         return 1 if self.fine_cpu is None else self.fine_cpu.shape[2]
 
+    @property
+    def samples(self) -> np.ndarray:
+        """[V, T, N] the finest use that is known."""
+        return self.cpu[..., None] if self.fine_cpu is None else self.fine_cpu
+
     def before(self, hour: int) -> "Fleet":
         """The fleet cut to hours 0 to `hour` - 1."""
         return Fleet._make(field[:, :hour] if np.ndim(field) >= 2 else field for field in self)

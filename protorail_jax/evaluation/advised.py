@@ -1,6 +1,5 @@
 """Standing votes in a replay. They act on any policy's rates, and on the planner's scenarios."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,10 @@ import numpy as np
 from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import votes
 from protorail_jax.core.arrays import Array
-from protorail_jax.core.fleet import Fleet
-from protorail_jax.evaluation.emitted import AtRestarts, Wrapped, unwrapped
+from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.learning.inference import explain
 from protorail_jax.learning.prototype_policy import Trained, has_prototypes
-from protorail_jax.policy import Forecast, Policy, Task
+from protorail_jax.policy import Forecast, Policy
 from protorail_jax.simulator.sweep import ClusterHours
 
 
@@ -35,26 +33,6 @@ def votes_on(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray | 
     period = task.site.period_hours
     tallies = [votes.tally(own, vms, hours, period, masks) for own, masks in zip(by_seed, kinds, strict=True)]
     return np.stack(tallies).clip(None if task.heeds_down_votes else 0, np.inf)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Tally(Wrapped):
-    """Has the votes as its `base`, so that they wait for a restart just as rates do."""
-
-    vms: np.ndarray | None
-
-    def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
-        tally = votes_on(self.inner, state, ClusterHours(fleet, hours, task, self.vms))
-        return Forecast(0.0 if tally is None else tally, 0.0)
-
-
-def votes_in_rates(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray | None:
-    """As `votes_on`, but those of the hour at which each VM last took a rate."""
-    if not cluster.task.site.restart_days:
-        return votes_on(policy, state, cluster)
-    delayed = AtRestarts(_Tally(policy, cluster.vms))
-    tally = np.asarray(delayed.forecast(state, cluster.fleet, cluster.hours, cluster.task).base)
-    return tally if tally.any() else None
 
 
 def advised(forecast: Forecast, tally: Array) -> Forecast:

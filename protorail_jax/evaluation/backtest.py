@@ -21,7 +21,6 @@ from protorail_jax.evaluation.calibration import (
     task_of,
     untracked,
 )
-from protorail_jax.evaluation.floor import pooled_floor
 from protorail_jax.policy import Policy
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 from protorail_jax.simulator.control import GAIN
@@ -39,6 +38,7 @@ class Backtest:
     folds: list[protocol.Fold]
     calibrated: dict[str, Calibrated]  # of the last fold
     kinds: dict[str, str]  # each policy's `kind`
+    more: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # further tables, for a study
 
 
 def check_inputs(trace: Trace, site: SiteOptions, risk: RiskOptions) -> None:
@@ -100,10 +100,8 @@ def run_backtest(
 ) -> Backtest:
     """Compares `policies` (`options.policies` is not read) under one packer, mover and controller."""
     check_inputs(trace, site, risk)
-    folds, task = (
-        protocol.folds_of(trace, options.folds),
-        dataclasses.replace(task_of(site, risk), advice=advice, memo=Memo()),
-    )
+    folds = protocol.folds_of(trace, options.folds)
+    task = dataclasses.replace(task_of(site, risk), advice=advice, memo=Memo())
     results, frontiers, hourly, placements = [], [], [], []
     for number, fold in enumerate(folds):
         recorded = dataclasses.replace(task, record=recorder_of(fold))
@@ -122,7 +120,7 @@ def run_backtest(
             )
             for name, (fitted, on_history) in tested.items()
         }
-        floor = pooled_floor(trace.fleet, fold.test, site, risk.risk)
+        floor = metrics.pooled_floor(trace.fleet, fold.test, site, risk.risk)
         replaying = dataclasses.replace(task, progress=track("Replaying the test"))
         live_vm_hours = int(trace.fleet.live[:, fold.test].sum())
         for name, played in playback.play(

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from protorail_jax.core.devices import in_threads, one_cpu_device
@@ -34,16 +35,6 @@ class Calibrated(NamedTuple):
     def caution_range(self) -> tuple[float, float]:
         """For the controller: the grid, or as far beyond it as calibration had to go."""
         return float(self.cautions[0]), float(max(self.cautions[-1], self.caution.max()))
-
-
-class _Counts(NamedTuple):
-    """What the replays of calibration gave for one policy."""
-
-    hot: np.ndarray  # [S, replays, cautions]
-    host_hours: np.ndarray  # the same
-    hours: int  # that any replay covers
-    distinct: float  # the share of the host-hours that are no repeats
-    fixed: bool  # every caution reserved the same
 
 
 def task_of(site: SiteOptions, risk: RiskOptions) -> Task:
@@ -93,51 +84,6 @@ def fit_and_calibrate(
     return {name: (of_learners | of_rules)[name] for name in policies}
 
 
-def _replay_grids(
-    entries: Mapping[str, playback.Entry],
-    fleet: Fleet,
-    hours: np.ndarray,
-    task: Task,
-    level: str,
-    spread: Spread,
-) -> dict[str, _Counts]:
-    # The planner moves VMs for the risk itself, so its first packing matters little.
-    stretches = [hours] if task.site.placement == "planned" else protocol.calibration_replays(fleet, hours)
-    # Many clusters share the stretches out, so that each is replayed once.
-    dealt = len(protocol.split_clusters(fleet, task.site.max_cluster_vms)) >= 2 * len(stretches)
-
-    def replay(index: int) -> dict[str, playback.Played]:
-        part = dataclasses.replace(task, progress=lambda done: task.progress((index + done) / len(stretches)))
-        clusters = slice(index, None, len(stretches)) if dealt else slice(None)
-        return playback.play(entries, fleet, stretches[index], part, level, spread, clusters)
-
-    played = list(map(replay, range(len(stretches))))
-
-    def total(name: str, field: str) -> np.ndarray:
-        by_lane = np.stack([getattr(each[name].outcome, field).sum(axis=1) for each in played])
-        return by_lane.reshape(len(stretches), len(task.seeds), -1).swapaxes(0, 1)
-
-    covered = len(np.unique(stretches))
-    distinct = 1.0 if dealt else covered / np.size(stretches)
-
-    def counts(name: str) -> _Counts:
-        fixed = not np.ptp(total(name, "saved_cores"), axis=-1).any()
-        return _Counts(total(name, "hot"), total(name, "hosts"), covered, distinct, fixed)
-
-    return {name: counts(name) for name in entries}
-
-
-def _calibrated(grid: np.ndarray, counts: _Counts, risk: float) -> Calibrated:
-    """Without its state."""
-    by_seed = [
-        frontier.calibrate(grid, hot, host_hours, risk, counts.hours, counts.distinct)
-        for hot, host_hours in zip(counts.hot, counts.host_hours, strict=True)
-    ]
-    caution, met, *rest = map(np.array, zip(*by_seed, strict=True))
-    host_hours = counts.distinct * counts.host_hours.sum(axis=1).mean(axis=0)
-    return Calibrated(None, grid, caution, met, float(np.interp(caution.mean(), grid, host_hours)), *rest)
-
-
 def _calibrate(
     policies: Mapping[str, Policy],
     states: Mapping[str, Any],
@@ -148,30 +94,55 @@ def _calibrate(
     spread: Spread,
 ) -> dict[str, Calibrated]:
     """Where no caution of its grid keeps the budget, a policy goes on through floors to full requests."""
+    # The planner moves VMs for the risk itself, so its first packing matters little.
+    stretches = [hours] if task.site.placement == "planned" else protocol.calibration_replays(fleet, hours)
+    # Many clusters share the stretches out, so that each is replayed once.
+    dealt = len(protocol.split_clusters(fleet, task.site.max_cluster_vms)) >= 2 * len(stretches)
+    covered, seeds = len(np.unique(stretches)), len(task.seeds)
+    distinct = 1.0 if dealt else covered / np.size(stretches)  # the share of host-hours that are no repeats
 
-    def replay(grids: Mapping[str, np.ndarray]) -> dict[str, _Counts]:
-        def entry(name: str) -> playback.Entry:
-            lanes, ends = grid_lanes(grids[name], len(task.seeds)), (grids[name][0], grids[name][-1])
-            return playback.Entry(policies[name], states[name], lanes, ends, rated_only=True)
+    def replay(index: int, grids: Mapping[str, np.ndarray]) -> dict[str, playback.Played]:
+        entries = {
+            name: playback.Entry(
+                policies[name], states[name], grid_lanes(grid, seeds), (grid[0], grid[-1]), rated_only=True
+            )
+            for name, grid in grids.items()
+        }
+        part = dataclasses.replace(task, progress=lambda done: task.progress((index + done) / len(stretches)))
+        clusters = slice(index, None, len(stretches)) if dealt else slice(None)
+        return playback.play(entries, fleet, stretches[index], part, level, spread, clusters)
 
-        return _replay_grids({name: entry(name) for name in grids}, fleet, hours, task, level, spread)
+    def on_grids(grids: Mapping[str, np.ndarray]) -> Iterator[tuple[str, Calibrated, np.ndarray]]:
+        """Each policy's calibration, and [S] whether it is final."""
+        played = [replay(index, grids) for index in range(len(stretches)) if grids]
+        for name, grid in grids.items():
+            outcome = jax.tree.map(lambda *each: np.stack(each), *(own[name].outcome for own in played))
+            hot, hosts, saved = (  # [S, replays, cautions]
+                field.sum(axis=-1).reshape(len(played), seeds, -1).swapaxes(0, 1)
+                for field in (outcome.hot, outcome.hosts, outcome.saved_cores)
+            )
+            by_seed = [
+                frontier.calibrate(grid, hot[seed], hosts[seed], task.risk, covered, distinct)
+                for seed in range(seeds)
+            ]
+            caution, met, *rest = map(np.array, zip(*by_seed, strict=True))
+            host_hours = float(np.interp(caution.mean(), grid, distinct * hosts.sum(axis=1).mean(axis=0)))
+            fixed = not np.ptp(saved, axis=-1).any()  # a ratio that no caution changes is scored as it is
+            final = (met | fixed) & (host_hours > 0)
+            yield name, Calibrated(states[name], grid, caution, met, host_hours, *rest), final
 
+    found, final, floors = {}, {}, {}
     grids = {name: frontier.caution_grid(policy, task.site) for name, policy in policies.items()}
-    counts = replay(grids)
-    found = {name: _calibrated(grids[name], counts[name], task.risk) for name in policies}
-    # A ratio that no caution changes is scored as it is.
-    enough = {name: (own.met | counts[name].fixed) & (own.host_hours > 0) for name, own in found.items()}
-    floors = {
-        name: frontier.floor_grid(first)
-        for name, policy in policies.items()
-        if not enough[name].all() and np.isfinite(first := frontier.floor_from(policy, task.site))
-    }
-    for name, own in (replay(floors) if floors else {}).items():
-        plain, floored = found[name], _calibrated(floors[name], own, task.risk)
+    for name, plain, is_final in on_grids(grids):
+        found[name], final[name] = plain, is_final
+        if not is_final.all() and np.isfinite(first := frontier.floor_from(policies[name], task.site)):
+            floors[name] = frontier.floor_grid(first)
+    for name, floored, _ in on_grids(floors):
+        plain = found[name]
         found[name] = plain._replace(
-            caution=np.where(enough[name], plain.caution, floored.caution),
-            met=np.where(enough[name], plain.met, floored.met),
-            margin_cost=np.where(enough[name], plain.margin_cost, floored.margin_cost),
+            caution=np.where(final[name], plain.caution, floored.caution),
+            met=np.where(final[name], plain.met, floored.met),
+            margin_cost=np.where(final[name], plain.margin_cost, floored.margin_cost),
         )
     return found
 
@@ -208,7 +179,9 @@ def _fit_together(
         return policies[name].refit(states[name], past, tracked(f"Refitting {name}"))
 
     # These refit beside the replay. Another policy's refit might change the state that is being replayed.
-    beside = [functools.partial(refit, name) for name in policies if type(policies[name]) is PrototypePolicy]
+    beside = [
+        functools.partial(refit, name) for name in policies if isinstance(policies[name], PrototypePolicy)
+    ]
     calibrate = functools.partial(_calibrate, policies, states, fleet, hours, calibrating, level, spread)
     found = in_threads(operator.call, [calibrate, *beside])[0]
     refitted = dict(zip(policies, in_threads(refit, policies), strict=True))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.evaluation.emitted import unwrapped
+from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.learning.examples import Batch
 from protorail_jax.learning.losses import Terms
 from protorail_jax.learning.prototype_policy import PrototypePolicy

@@ -102,19 +102,21 @@ def calibrate(
     return Calibration(caution, bool(monotone(all_hot / all_hours)[-1] <= risk), cost, aimed <= cautions[0])
 
 
-def unbeaten(hosts: np.ndarray, hot_rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The settings that no other beats on both counts, by rising hosts and falling hot rate."""
+def unbeaten(hosts: np.ndarray, hot_rate: np.ndarray) -> np.ndarray:
+    """Indices of the settings that no other beats on both counts, by rising hosts and falling hot rate."""
     order = np.lexsort((hot_rate, hosts))
-    hosts, hot_rate = hosts[order], hot_rate[order]
-    kept = hot_rate < np.minimum.accumulate(np.append(np.inf, hot_rate[:-1]))
-    return hosts[kept], hot_rate[kept]
+    return order[hot_rate[order] < np.minimum.accumulate(np.append(np.inf, hot_rate[order][:-1]))]
+
+
+def shares_at(hosts: np.ndarray, hot_rate: np.ndarray, risk: float) -> np.ndarray:
+    """A weight for each swept setting, which interpolates the two unbeaten ones around `risk`; else NaN."""
+    kept = unbeaten(hosts, hot_rate)
+    index = _crossing(hot_rate[kept], risk)
+    if index is None:
+        return np.full(len(hosts), np.nan)
+    return np.bincount(kept, np.maximum(1 - np.abs(np.arange(len(kept)) - index), 0), len(hosts))
 
 
 def hosts_at(hosts: np.ndarray, hot_rate: np.ndarray, risk: float) -> float:
-    """Hosts that a swept policy needs for a hot rate of `risk`; NaN if no setting gets there.
-
-    Settings that another beats on both counts are dropped, and the rest are interpolated.
-    """
-    hosts, hot_rate = unbeaten(hosts, hot_rate)
-    index = _crossing(hot_rate, risk)
-    return np.nan if index is None else float(np.interp(index, np.arange(len(hosts)), hosts))
+    """Hosts that a swept policy needs for a hot rate of `risk`; NaN if no setting gets there."""
+    return float(shares_at(hosts, hot_rate, risk) @ hosts)

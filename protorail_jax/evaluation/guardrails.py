@@ -25,7 +25,7 @@ def sustained_use(fleet: Fleet, hour: int, vcpus: np.ndarray, period_hours: int)
     It is 1 for a VM whose median is at its cap, as its demand is unknown, and 0 for one with no row.
     """
     window = slice(max(hour - max(HOURS_PER_DAY, period_hours), 0), hour)
-    use = fleet.cpu[:, window, None] if fleet.fine_cpu is None else fleet.fine_cpu[:, window]
+    use = fleet.samples[:, window]
     cores = np.where(fleet.live[:, window, None], use * fleet.vcpus[:, window, None], np.inf)
     if not cores.size:
         return np.zeros(len(vcpus))

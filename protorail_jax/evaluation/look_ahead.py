@@ -1,4 +1,4 @@
-"""Refusing a user's policy whose decisions move when the future does."""
+"""Refusing a policy whose decisions move when the future does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,20 +40,19 @@ def _reads_ahead(decide: Callable[..., Any], state: Any, fleet: Fleet, hours: np
     # from itself, and cannot be judged this way.
     return any(
         moves(_with_another_future(fleet, hours[last]), last) and not moves(fleet, len(hours))
-        for last in (0, len(hours) // 2)
+        for last in (0, len(hours) - 1)
     )
 
 
 def check(name: str, policy: Policy, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> None:
-    """Tries one day of one cluster. `rates` is given the past alone, so it needs no check."""
+    """Tries half a day of one cluster. What can be deployed decides by `rates`, which sees no future."""
     planned = task.site.placement == "planned" and policy.plans_on_history
-    methods = (policy.forecast, policy.beliefs) if planned else (policy.forecast,)
-    own = [method for method in methods if not method.__module__.startswith("protorail_jax.")]
+    own = [policy.forecast] * bool(policy.why_not_deployable) + [policy.beliefs] * planned
     if policy.kind == "bound" or not own:
         return
     clusters = protocol.split_clusters(fleet, task.site.max_cluster_vms)
     fleet = protocol.cluster_fleet(fleet, max(clusters, key=len), alone=len(clusters) == 1)
-    if any(_reads_ahead(method, state, fleet, hours[:HOURS_PER_DAY], task) for method in own):
+    if any(_reads_ahead(method, state, fleet, hours[: HOURS_PER_DAY // 2 + 1], task) for method in own):
         raise InputError(
             f"Policy {name} reads the future: its decisions change with usage at or after their hour. "
             'For hour t, read usage before t only; or set kind = "bound" if it is meant as an oracle.'

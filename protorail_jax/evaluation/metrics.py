@@ -4,7 +4,9 @@ import numpy as np
 import scipy.special
 
 from protorail_jax.core.arrays import Array
-from protorail_jax.core.fleet import HOURS_PER_DAY
+from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
+from protorail_jax.evaluation.protocol import split_clusters
+from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.hour import Outcome
 
 _RESAMPLES = 1000
@@ -43,3 +45,13 @@ def hot_rate_interval(hot: np.ndarray, hosts: np.ndarray, confidence: float = 0.
     exact_low = scipy.special.betaincinv(events, calm + 1, tail) if events else 0.0
     exact_high = scipy.special.betaincinv(events + 1, calm, 1 - tail) if calm else 1.0
     return float(min(low, exact_low)), float(max(high, exact_high))
+
+
+def pooled_floor(fleet: Fleet, hours: np.ndarray, site: SiteOptions, risk: float) -> float:
+    """The hosts needed if each cluster were one large host: its summed use at the budget's quantile."""
+    cores = 0.0
+    for members in split_clusters(fleet, site.max_cluster_vms):
+        cells = np.ix_(members, hours)
+        load = np.einsum("vtn,vt->tn", fleet.samples[cells], fleet.vcpus[cells]).max(axis=1)
+        cores += float(np.quantile(load, 1 - risk))
+    return cores / (site.hot_threshold * site.host_cores)

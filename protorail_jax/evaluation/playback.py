@@ -20,9 +20,9 @@ from protorail_jax.core.progress import silent
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
 from protorail_jax.evaluation import frontier, protocol
-from protorail_jax.evaluation.advised import advised, votes_in_rates, votes_on
-from protorail_jax.evaluation.emitted import AtRestarts
+from protorail_jax.evaluation.advised import advised, votes_on
 from protorail_jax.evaluation.planned import sweep_planned
+from protorail_jax.evaluation.restarts import at_restarts
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Beliefs, Forecast, Policy, Task, pool_by_service
 from protorail_jax.simulator.batching import Call, plan_batches, policies_a_call
@@ -57,15 +57,20 @@ class Played(NamedTuple):
 
 
 def forecast_of(name: str, policy: Policy, state: Any, cluster: ClusterHours, level: str) -> Forecast:
-    fleet, hours = cluster.fleet, cluster.hours
-    tally = votes_in_rates(policy, state, cluster)
-    policy = AtRestarts(policy) if cluster.task.site.restart_days else policy
-    forecast = policy.forecast(state, fleet, hours, cluster.task)
+    """The policy's rates as they are in force: pooled by `level`, with the votes, and after restarts."""
+    fleet, hours, task = cluster.fleet, cluster.hours, cluster.task
+
+    def votes_at(span: np.ndarray) -> Forecast:  # as a Forecast, so that they wait just as rates do
+        tally = votes_on(policy, state, dataclasses.replace(cluster, hours=span))
+        return Forecast(0.0 if tally is None else tally, 0.0)
+
+    forecast = at_restarts(lambda span: policy.forecast(state, fleet, span, task), fleet, hours, task.site)
     if not (np.isfinite(forecast.base).all() and np.isfinite(forecast.margin).all()):
         raise InputError(f"Policy {name} gave rates that are not numbers; its training has diverged.")
     if level == "service":
         forecast = pool_by_service(forecast, fleet.vcpus[:, hours].T, fleet.service)
-    return forecast if tally is None else advised(forecast, tally)
+    tally = np.asarray(at_restarts(votes_at, fleet, hours, task.site).base)
+    return advised(forecast, tally) if tally.any() else forecast
 
 
 def _left_out(entry: Entry, forecast: Forecast, cluster: ClusterHours) -> np.ndarray:
@@ -150,8 +155,8 @@ def _play_all(
     entries: Mapping[str, Entry], level: str, after_each: Callable[[], None], batch: ClusterBatch
 ) -> list[Both]:
     planned = batch.clusters[0].task.site.placement == "planned"
-    # A forecast of a policy's own takes one thread, so it starts first and the others fill in around it.
-    names = sorted(entries, key=lambda name: type(entries[name].policy).forecast is Policy.forecast)
+    # What cannot be deployed forecasts in NumPy, on one thread. It starts first, and the others fill in.
+    names = sorted(entries, key=lambda name: not entries[name].policy.why_not_deployable)
     most = 1 if planned else policies_a_call()
 
     def play_some(some: list[str]) -> list[Both]:

@@ -12,7 +12,7 @@ from protorail_jax.baselines.static import FullRequest, Static
 from protorail_jax.baselines.vm_learners import LEARNERS
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
-from protorail_jax.evaluation.emitted import Damped, Pooled
+from protorail_jax.evaluation.policy_wrappers import Damped, Pooled
 from protorail_jax.kitl.vm_coach import VmCoach
 from protorail_jax.learning.prototype_policy import OURS, PAPER, PrototypePolicy
 from protorail_jax.policy import Policy

@@ -34,7 +34,8 @@ def wilcoxon(differences: np.ndarray) -> float:
         return 1.0
     if len(np.unique(np.abs(differences))) == len(differences):
         return float(scipy.stats.wilcoxon(differences, method="exact").pvalue)
-    # SciPy's exact law assumes no ties. This is the law of the sum of doubled midranks under random signs.
+    # With ties SciPy enumerates all 2ⁿ signs, which is too many beyond 20 seeds.
+    # This is the law of the sum of doubled midranks under random signs.
     ranks = np.rint(2 * scipy.stats.rankdata(np.abs(differences))).astype(int)
     law = np.ones(1)
     for rank in ranks:

@@ -39,9 +39,7 @@ class Standing:
     hosts_at_budget: float  # in hindsight
     peak_at_budget: float  # the same for hosts to buy, as a mean over seeds and folds
     hosts: float  # as calibrated, in the verdict's measure
-    hosts_at_equal_risk: (
-        float  # in that measure, at the subject's hot rate: the frontier, or `hosts` if better
-    )
+    hosts_at_equal_risk: float  # in that measure, at the subject's hot rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +70,9 @@ def subject_of(kinds: Mapping[str, str]) -> str | None:
     return "protorail" if "protorail" in learners else next(iter(learners), None)
 
 
-def pooled_severity(results: pd.DataFrame) -> float:
-    """Cores over the line in a hot host-hour, over all the rows."""
-    hot = results["hot_host_hours"]
-    return float((results["severity_cores"] * hot).sum() / max(hot.sum(), 1))
-
-
 def pooled_frontier(swept: pd.DataFrame) -> pd.DataFrame:
     by = ["policy", "caution"]
-    severity = [pooled_severity(rows) for _, rows in swept.groupby(by, sort=False)]
+    severity = [equal_risk.pooled_severity(rows) for _, rows in swept.groupby(by, sort=False)]
     return equal_risk.pooled(swept, by).assign(severity_cores=severity)
 
 
@@ -114,7 +106,7 @@ def _standing(
         budget="kept" if hot_rate <= risk else "near" if near else "broken",
         met_in_calibration=bool(rows["budget_met_in_calibration"].all()),
         host_hours=float(hours["hosts"].sum()),
-        severity_cores=pooled_severity(rows),
+        severity_cores=equal_risk.pooled_severity(rows),
         moved_per_day=float(rows["moved_per_day"].mean()),
         memory_bound=float(np.average(rows["memory_bound"], weights=rows["host_hours"])),
         hosts_at_budget=equal_risk.in_hindsight(swept, risk),

@@ -5,40 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from protorail_jax.evaluation import equal_risk
+from protorail_jax.evaluation.equal_risk import AT_RISK, by_seed
 from protorail_jax.evaluation.significance import Pair, significance
 from protorail_jax.experiment.config import Tables
 
-AT_RISK = {"hosts_at_risk": "hosts_mean", "hosts_peak_at_risk": "hosts_peak"}
 _RESAMPLES = 2000
 _RUN = ["trace", "fold", "seed"]
 
 
-def with_equal_risk(tables: Tables, metrics: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-    """Back-tests gain each seed's and fold's hosts at the budget: as calibrated, their hot rates differ."""
-    results, swept = tables["results"], tables.get("frontier")
-    if (
-        swept is None
-        or not {"risk", "fold", *AT_RISK.values()} <= set(results)
-        or set(AT_RISK) & set(results)
-    ):
-        return results, list(metrics)
-    by = [
-        column
-        for column in ("trace", "setting", "policy", "seed", "fold")
-        if column in results and column in swept
-    ]
-    curves = swept.merge(results[[*by, "risk"]].drop_duplicates(by), on=by).groupby(
-        by, sort=False, dropna=False
-    )
-
-    def at_risk(rows: pd.DataFrame) -> pd.Series:
-        risk = rows["risk"].iloc[0]
-        return pd.Series(
-            {name: equal_risk.in_hindsight(rows, risk, hosts) for name, hosts in AT_RISK.items()}
-        )
-
-    return results.merge(curves.apply(at_risk).reset_index(), on=by, how="left"), [*metrics, *AT_RISK]
+def with_equal_risk(tables: Tables) -> Tables:
+    """Back-tests' results gain the hosts at the budget, since as calibrated their hot rates differ."""
+    results = tables["results"]
+    if "frontier" not in tables or not {"risk", "fold", *AT_RISK.values()} <= set(results):
+        return tables
+    needs = {
+        name: by_seed(results, tables["frontier"], AT_RISK[name]) for name in AT_RISK if name not in results
+    }
+    return {**tables, "results": results.assign(**needs)}
 
 
 def by_trace(results: pd.DataFrame, metrics: Sequence[str], pairs: Sequence[Pair]) -> pd.DataFrame:

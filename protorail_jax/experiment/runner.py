@@ -15,6 +15,7 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import counted, printable
 from protorail_jax.evaluation import significance
 from protorail_jax.evaluation.curves import COLUMNS
+from protorail_jax.evaluation.equal_risk import AT_RISK
 from protorail_jax.evaluation.runner_options import RunnerOptions
 from protorail_jax.experiment import comparisons, own_flags, training, work
 from protorail_jax.experiment.config import Cell, Data, Experiment, Run, Tables, read_config
@@ -54,7 +55,7 @@ def _chosen(cells: Sequence[Cell], run: Run, config: Path) -> list[Cell]:
     return [cell for cell in cells if cell.policy in wanted]
 
 
-def _joined(done: Sequence[tuple[Variant, Cell, Computed]]) -> dict[str, pd.DataFrame]:
+def _joined(done: Sequence[tuple[Variant, Cell, Computed]]) -> Tables:
     parts = collections.defaultdict(list)
     for variant, cell, computed in done:
         labels = {
@@ -70,7 +71,8 @@ def _joined(done: Sequence[tuple[Variant, Cell, Computed]]) -> dict[str, pd.Data
             if variant.swept and cell.setting is None and "setting" in table:  # the job's own settings
                 labelled["setting"] = table["setting"].astype(str) + f", {variant.swept}"
             parts[name].append(labelled)
-    return {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}
+    joined = {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}
+    return comparisons.with_equal_risk(joined) if joined else {}
 
 
 class _Part(NamedTuple):
@@ -181,7 +183,10 @@ class _Study:
         write_config(self.store.out, first.data, record)
 
     def _tested(self, tables: Tables, swept: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
-        results, metrics = comparisons.with_equal_risk(tables, self.experiment.metrics)
+        results = tables["results"]
+        metrics = list(
+            dict.fromkeys([*self.experiment.metrics, *(name for name in AT_RISK if name in results)])
+        )
         first, *others = results["policy"].unique()
         pairs = self.experiment.pairs or [(first, other) for other in others]
         tested = {"significance": comparisons.by_trace(results, metrics, pairs)}
@@ -219,7 +224,7 @@ class _Study:
         tables = _joined([(part.variant, *each) for part in self.parts for each in part.finished(saved)])
         swept = [part.variant.swept for part in self.parts if part.variant.swept]
         tested, out = self._tested(tables, swept), self.store.out
-        for name, table in (tables | tested).items():
+        for name, table in {**tables, **tested}.items():
             files.write_csv(out / f"{name}.csv", table)
         if self.experiment.one_report or self.parts[0].variant.folder(out) == out:
             self._own_report(self.parts[0], tables, tested["significance"], out, self.label)
@@ -252,13 +257,7 @@ def run_experiment(
     store.check(config.stem)
     if options.tensorboard:
         curves.check_tensorboard()
-    study = _Study(
-        config,
-        experiment,
-        _prepared(config, experiment, run, variants or [_PLAIN]),
-        store,
-        say,
-    )
+    study = _Study(config, experiment, _prepared(config, experiment, run, variants or [_PLAIN]), store, say)
     store.claim(config.stem)
     say(printable(f"Experiment {config.stem} on {study.label}, {counted(study.parts[0].run.seeds, 'seed')}."))
     failures = study.compute(options)

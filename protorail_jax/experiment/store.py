@@ -7,7 +7,6 @@ import json
 import re
 import types
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,14 +116,5 @@ class Store:
                     for name in record["tables"]
                 }
                 return Computed(tables, record["cpu_seconds"])
-        except (
-            OSError,
-            EOFError,
-            ValueError,
-            KeyError,
-            TypeError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ):
+        except Exception:  # a damaged file fails in zipfile, zlib, json or Arrow, each with errors of its own
             return None

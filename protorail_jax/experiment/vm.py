@@ -12,7 +12,7 @@ from protorail_jax.evaluation.backtest import Backtest, check_inputs, run_backte
 from protorail_jax.evaluation.calibration import task_of
 from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.equal_risk import pooled
-from protorail_jax.evaluation.policies import named_policies
+from protorail_jax.evaluation.policies import policy_of
 from protorail_jax.evaluation.runner_options import ModelKeeping
 from protorail_jax.experiment import training
 from protorail_jax.experiment.config import Cell, Run, Tables
@@ -60,12 +60,7 @@ def model_options(run: Run, **own: Any) -> ModelOptions:
 
 def named_policy(run: Run, name: str, **model: Any) -> Policy:
     """A registered policy, with the config's defaults for ModelOptions."""
-    return named_policies([name], model_options(run, **model))[name]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Recorded(Backtest):
-    of_training: Tables
+    return policy_of(name, model_options(run, **model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,14 +93,13 @@ class BacktestJob:
                 for index in range(risk.seeds)
             ]
             tables |= training.checkpoints_table(models)
-        return _Recorded(**vars(done), of_training=tables)
+        return dataclasses.replace(done, more={**done.more, **tables})
 
     def __call__(self, trace: Trace) -> Tables:
         return self.tables(self.backtest(trace))
 
     def tables(self, done: Backtest) -> Tables:
-        tables = {"results": done.results.assign(risk=self.risk.risk), "frontier": done.frontier}
-        return {**tables, **(done.of_training if isinstance(done, _Recorded) else {})}
+        return {"results": done.results.assign(risk=self.risk.risk), "frontier": done.frontier, **done.more}
 
 
 def backtest_cell(
@@ -142,41 +136,24 @@ def backtest_cell(
     )
 
 
-def _labels(table: pd.DataFrame) -> list[str]:
-    return [column for column in ("trace", "setting", "policy") if column in table]
-
-
 def as_trained(swept: pd.DataFrame) -> pd.DataFrame:
     """The frontier's rows at caution 1: each policy as shipped or as trained, with no calibration."""
     return swept[swept["caution"] == 1]
 
 
-def hosts_at_risk(swept: pd.DataFrame, risk: float) -> float:
-    """From one policy's frontier rows: pooled over seeds, read off in each fold, and averaged."""
-    return float(np.mean([equal_risk.in_hindsight(rows, risk) for _, rows in swept.groupby("fold")]))
-
-
-def seeds_at_risk(swept: pd.DataFrame, risk: float) -> pd.DataFrame:
-    """`hosts_at_risk` on each seed's own frontier, for paired tests."""
-    curves = swept.groupby([*_labels(swept), "seed"], sort=False)
-    return curves.apply(lambda rows: hosts_at_risk(rows, risk)).reset_index(name="hosts_at_risk")
-
-
 def summary(tables: Tables) -> pd.DataFrame:
     """A row for each setting and policy: as calibrated on the past, and at equal risk in hindsight."""
-    results, labels = tables["results"], _labels(tables["results"])
+    results, swept = tables["results"], tables["frontier"]
+    labels = [column for column in ("trace", "setting", "policy") if column in results]
+    results = results.assign(
+        hosts_at_risk=equal_risk.by_seed(results, swept, "hosts_mean"),
+        hosts_at_10x_risk=equal_risk.by_seed(results, swept, "hosts_mean", times=10),
+    )
     table = pooled(results, labels)
     by_seed = results.groupby([*labels, "seed"], sort=False)["hosts_mean"].mean()
     table.insert(len(labels) + 1, "hosts_sd", by_seed.groupby(labels, sort=False).std().to_numpy())
-    cells = list(
-        zip(results.groupby(labels, sort=False), tables["frontier"].groupby(labels, sort=False), strict=True)
-    )
-    for column, times in (("hosts_at_risk", 1), ("hosts_at_10x_risk", 10)):
-        table[column] = [
-            equal_risk.or_calibrated(hosts_at_risk(swept, risk := times * rows["risk"].iloc[0]), rows, risk)
-            for (_, rows), (_, swept) in cells
-        ]
-    return table
+    at_risk = results.groupby(labels, sort=False)[["hosts_at_risk", "hosts_at_10x_risk"]]
+    return table.join(at_risk.agg(lambda hosts: hosts.mean(skipna=False)), on=labels)
 
 
 def conditions(run: Run) -> str:
@@ -184,19 +161,3 @@ def conditions(run: Run) -> str:
     site, risk = run.options(SiteOptions), run.options(RiskOptions)
     hosts = f"Hosts of {site.host_cores:g} cores, hot above {site.hot_threshold:.0%}"
     return f"{hosts}; {site.placement}, {site.as_flags()['packer']}; risk budget {100 * risk.risk:g}%."
-
-
-def validation_time(trace: Trace) -> Trace:
-    """The trace without the test and the period before it (its last two weeks): all that tuning may see."""
-    first_held_out = protocol.folds_of(trace, 1)[0].calibration[0]
-    return dataclasses.replace(trace, fleet=trace.fleet.before(first_held_out))
-
-
-class ValidationJob(BacktestJob):
-    """The back-test within validation time."""
-
-    def check(self, trace: Trace) -> None:
-        super().check(validation_time(trace))
-
-    def backtest(self, trace: Trace, track: Tracker = untracked) -> Backtest:
-        return super().backtest(validation_time(trace), track)

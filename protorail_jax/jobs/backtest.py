@@ -12,8 +12,8 @@ from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over
 from protorail_jax.evaluation.backtest import check_inputs, run_backtest
-from protorail_jax.evaluation.emitted import unwrapped
 from protorail_jax.evaluation.policies import POLICIES, named_policies
+from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.evaluation.protocol import folds_of
 from protorail_jax.evaluation.verdict import Verdict, judge, leanest, subject_of
 from protorail_jax.jobs import backtest_files

@@ -12,7 +12,7 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.text import counted
 from protorail_jax.evaluation import frontier, guardrails
 from protorail_jax.evaluation.calibration import Tracker
-from protorail_jax.evaluation.emitted import Pooled
+from protorail_jax.evaluation.policy_wrappers import Pooled
 from protorail_jax.platforms.rendered import Rendered, against, comments
 from protorail_jax.policy import Forecast
 from protorail_jax.rates.caution import calibrated_on

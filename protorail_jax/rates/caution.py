@@ -10,7 +10,7 @@ from protorail_jax.core.notices import Notice
 from protorail_jax.evaluation import protocol
 from protorail_jax.evaluation.backtest import check_inputs
 from protorail_jax.evaluation.calibration import Tracker, fit_and_calibrate
-from protorail_jax.evaluation.emitted import Fitted
+from protorail_jax.evaluation.policy_wrappers import Fitted
 from protorail_jax.policy import Policy
 from protorail_jax.rates import hot_hosts
 from protorail_jax.rates.inputs import Previous

@@ -78,7 +78,8 @@ def _draw_frontiers(axes: Axes, verdict: Verdict, title: str, highest: float, co
             hot = swept[swept["hot_rate"] > 0]
             (line,) = axes.plot(hot["hot_rate"], hot[column], ".", color=look["color"], markersize=4)
         else:
-            hosts, hot_rate = frontier.unbeaten(swept[column].to_numpy(), swept["hot_rate"].to_numpy())
+            best = swept.iloc[frontier.unbeaten(swept[column].to_numpy(), swept["hot_rate"].to_numpy())]
+            hosts, hot_rate = best[column].to_numpy(), best["hot_rate"].to_numpy()
             # A larger budget never costs hosts, so each line runs on to the right.
             (line,) = axes.plot([1, *hot_rate], [hosts[0], *hosts], **look)
             line.set_marker("")

@@ -14,7 +14,7 @@ from protorail_jax.core.text import percent
 from protorail_jax.core.votes import Vote
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import Calibrated, task_of
-from protorail_jax.evaluation.emitted import unwrapped
+from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.kitl import standing
 from protorail_jax.learning.exemplars import Prototype, prototypes_of
 from protorail_jax.learning.inference import of_seed

@@ -19,7 +19,7 @@ from protorail_jax.baselines.percentile import Percentile, PercentileOfUse
 from protorail_jax.baselines.static import FixedRate, FullRequest, Static
 from protorail_jax.baselines.vm_learners import Interactive, OneRate
 from protorail_jax.core import own_files
-from protorail_jax.evaluation.emitted import Damped, Pooled
+from protorail_jax.evaluation.policy_wrappers import Damped, Pooled
 from protorail_jax.learning import Adversarial, CrossEntropy, Expectile, HostLoss, PrototypePolicy, Quantile
 from protorail_jax.learning.prototype_policy import Recipe
 from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes

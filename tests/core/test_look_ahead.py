@@ -42,6 +42,9 @@ class Believer(pr.Policy):
 
     plans_on_history = True
 
+    def rates(self, parameters, history, present):
+        return pr.Forecast(1.0, 0.0)
+
     def beliefs(self, state, fleet, hours, task):
         return Beliefs(extra=fleet.cpu[:, hours - self.lag].T)
 

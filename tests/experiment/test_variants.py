@@ -1,5 +1,6 @@
 """--traces and --sweep, on the toy config."""
 
+import itertools
 import re
 
 import numpy as np
@@ -7,7 +8,9 @@ import pandas as pd
 import pytest
 
 from protorail_jax.cli import main
-from protorail_jax.experiment import comparisons
+from protorail_jax.evaluation.equal_risk import in_hindsight
+from protorail_jax.evaluation.significance import significance
+from protorail_jax.experiment import comparisons, vm
 
 
 def run(toy, *flags, table="name;data;seeds\nfirst;data;\n../second;other;3\n"):
@@ -170,3 +173,20 @@ def test_a_mistake_in_a_configs_own_flag_is_named(toy, capsys, name, flag, findi
     with pytest.raises(SystemExit) as stop:
         toy.run(flag)
     assert stop.value.code == 2 and re.search(finding, capsys.readouterr().err)
+
+
+def test_the_table_and_the_test_hold_the_same_hosts_at_risk():
+    rng, runs = np.random.default_rng(0), list(itertools.product("ab", range(4), range(3), range(5)))
+    swept = pd.DataFrame(runs, columns=["policy", "seed", "fold", "caution"])
+    hosts = 20 + 2 * swept["caution"] + rng.uniform(0, 3, len(swept))
+    hot = rng.poisson(400 / 3.0 ** swept["caution"])
+    unread = dict.fromkeys(("saved_cores", "moved_per_day"), 0)
+    swept = swept.assign(hosts_mean=hosts, hosts_peak=hosts, hot_host_hours=hot, host_hours=5000, **unread)
+    tables = comparisons.with_equal_risk(
+        {"results": swept.query("caution == 3").assign(risk=0.01), "frontier": swept}
+    )
+    shown = vm.summary(tables).set_index("policy")["hosts_at_risk"]
+    (tested,) = significance(tables["results"], ["hosts_at_risk"], [("a", "b")])["difference"]
+    assert tested == pytest.approx(shown["a"] - shown["b"])
+    by_seed = [in_hindsight(rows, 0.01) for _, rows in swept.query("policy == 'a'").groupby("seed")]
+    assert shown["a"] == pytest.approx(np.mean(by_seed))

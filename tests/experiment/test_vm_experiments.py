@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from experiments.study_jobs.placed import Placement
+from experiments.study_jobs.validation import validation_time
 from protorail_jax.cli import main
 from protorail_jax.evaluation import playback
 from protorail_jax.evaluation.policies import named_policies
@@ -129,7 +130,7 @@ def test_a_flag_does_not_override_the_value_that_is_being_tuned():
 
 
 def test_validation_time_ends_two_weeks_early():
-    assert vm.validation_time(synthetic_trace(10, 30)).fleet.live.shape[1] == 16 * 24
+    assert validation_time(synthetic_trace(10, 30)).fleet.live.shape[1] == 16 * 24
 
 
 def test_a_site_too_small_is_refused_before_any_cell(tmp_path, capsys):

@@ -11,7 +11,7 @@ import scipy.special
 from tiny_fleet import HOSTILE
 
 import protorail_jax as pr
-from protorail_jax.evaluation import emitted, playback
+from protorail_jax.evaluation import playback, policy_wrappers
 from protorail_jax.rates import caution, inputs
 from protorail_jax.rates.options import CautionOptions
 from protorail_jax.report.fleet_views import groups_of
@@ -48,7 +48,7 @@ def test_rates_are_those_that_the_backtest_places(table, trace, variant, level, 
     model = variant(level, SiteOptions(max_cluster_vms=most_vms, placement="repack"))
     lane = Lane(np.array([0]), np.array([model.caution.value]), np.array([0.0]))
     entry = playback.Entry(
-        emitted.Fitted(model.policy, model.parameters), None, lane, (0.1, 10), kept_lanes=1
+        policy_wrappers.Fitted(model.policy, model.parameters), None, lane, (0.1, 10), kept_lanes=1
     )
     last = np.array([trace.fleet.live.shape[1] - 1])
     placed = playback.play({"it": entry}, trace.fleet, last, model.task, level)["it"].placements.rate[0, 0]
@@ -206,7 +206,7 @@ def test_the_backtest_scores_the_guarded_and_pooled_forms_as_emitted(table, trac
     hours, job = trace.fleet.live.shape[1] - np.array([3, 2, 1]), None
     for back in (3, 2, 1):
         job = pr.recommend(before(table, back), model, previous=job)
-    damped = emitted.Damped(emitted.Fitted(model.policy, model.parameters))
+    damped = policy_wrappers.Damped(policy_wrappers.Fitted(model.policy, model.parameters))
     state = damped.refit(None, trace.fleet, model.task)
     scored = damped.forecast(state, trace.fleet, hours, model.task).rate(1)[0, -1, :-1]
     ran = trace.fleet.live[:-1, hours].all(axis=1)
@@ -215,7 +215,7 @@ def test_the_backtest_scores_the_guarded_and_pooled_forms_as_emitted(table, trac
     assert (scored[ran] >= job["sustained_use"][ran] - 1e-5).all()
     assert (job["sustained_use"] > 1.2 * job["advised_rate"])[ran].any()
     assert (job["guardrail"] == "dead_band").any()
-    pooled = emitted.Fitted(emitted.Pooled(model.policy), model.parameters).forecast(
+    pooled = policy_wrappers.Fitted(policy_wrappers.Pooled(model.policy), model.parameters).forecast(
         None, trace.fleet, hours, model.task
     )
     assert pooled.rate(1)[0, -1] == pytest.approx(np.average(job["advised_rate"], weights=job["vcpus"]), 1e-4)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.evaluation.emitted import AtRestarts
+from protorail_jax.evaluation.restarts import at_restarts
 from protorail_jax.rates import inputs
 from protorail_jax.settings import SiteOptions
 
@@ -140,7 +140,10 @@ class Clock(pr.Policy):
 
 def test_in_the_backtest_a_vm_can_keep_its_rate_until_it_restarts(trace):
     hours, task = np.arange(96, 192), pr.Task(SiteOptions(restart_days=2))
-    decided = np.rint(1000 * AtRestarts(Clock()).forecast(None, trace.fleet, hours, task).margin)
+    rates = at_restarts(
+        lambda span: Clock().forecast(None, trace.fleet, span, task), trace.fleet, hours, task.site
+    )
+    decided = np.rint(1000 * rates.margin)
     steady = decided[:, trace.fleet.live.all(axis=1)]
     age = hours[:, None] - steady
     assert (age.min(), age.max()) == (0, 47) and set(np.diff(steady, axis=0).ravel()) == {0, 48}

@@ -1,4 +1,4 @@
-"""Another policy's rates in the forms that `recommend` emits, for the back-test to score."""
+"""Policies that wrap another, so that the back-test scores its rates as they are deployed."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from protorail_jax.core.arrays import Numeric, Tree
-from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
+from protorail_jax.core.arrays import Tree
+from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.history import History, Present
 from protorail_jax.evaluation import guardrails
 from protorail_jax.policy import Forecast, Policy, Task, scaled
 from protorail_jax.settings import GuardOptions
 from protorail_jax.simulator.workload import new_periods
-
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +104,8 @@ class Damped(Wrapped):
         shape = (len(task.seeds), *live.shape)
         rates, known = np.broadcast_to(plain.rate(1), shape).copy(), np.broadcast_to(plain.base < 1, shape)
         previous = np.full(rates[:, 0].shape, np.nan)
-        floor, floor_before = (
-            np.broadcast_to(plain.floor, live.shape).astype(float),
-            np.full(len(live.T), np.nan),
-        )
+        floor = np.broadcast_to(plain.floor, live.shape).astype(float)
+        floor_before = np.full(len(live.T), np.nan)
         for t in np.flatnonzero(new_periods(hours, task.site.period_hours)):
             rates[:, t] = np.where(known[:, t], guardrails.damped(rates[:, t], previous, self.options), 1)
             previous = np.where(live[t], rates[:, t], previous)
@@ -117,38 +113,6 @@ class Damped(Wrapped):
             use = np.maximum(use, guardrails.damped(use, floor_before, self.options))
             floor[t], floor_before = np.maximum(floor[t], use), np.where(live[t], use, floor_before)
         return scaled(rates, known)._replace(floor=floor)
-
-
-@dataclasses.dataclass(frozen=True)
-class AtRestarts(Wrapped):
-    """A VM takes its rate only when it starts, as on KubeVirt. Each restarts every `restart_days`, in turn.
-
-    The rates in force at the first hour are those of earlier restarts. A change of caution is not delayed.
-    """
-
-    def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
-        period, between = task.site.period_hours, round(task.site.restart_days * HOURS_PER_DAY)
-        lead = min(-(-between // period), hours[0] // period) * period
-        span, vms = np.arange(hours[0] - lead, hours[-1] + 1), np.arange(len(fleet.live))
-        plain, live, step = (
-            self.inner.forecast(state, fleet, span, task),
-            fleet.live[:, span].T,
-            span - span[0],
-        )
-        turn = (vms * _GOLDEN_RATIO % 1 * between).astype(int)  # spreads any number of VMs evenly
-        starts = ((span[:, None] + turn) % max(between, 1) == 0) | (live & ~np.roll(live, 1, axis=0))
-        decided = np.maximum.accumulate(np.where(starts, step[:, None], 0))
-        # Between two runs of the job, a VM that was there at the last one has that run's patch.
-        of_last_run = decided // period * period
-        decided = np.where(live[of_last_run, vms], of_last_run, decided)[hours - span[0]]
-
-        def delayed(values: Numeric) -> np.ndarray:
-            return np.broadcast_to(values, (*np.shape(values)[:-2], *live.shape))[..., decided, vms]
-
-        covariance = jax.tree.map(lambda field: field[hours - span[0]], plain.covariance)
-        return Forecast(
-            delayed(plain.base), delayed(plain.margin), delayed(plain.floor), covariance, plain.sigmas
-        )
 
 
 @dataclasses.dataclass(frozen=True)
