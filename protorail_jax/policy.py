@@ -10,6 +10,7 @@ import numpy as np
 
 from protorail_jax.core.arrays import Array, Numeric, Tree, namespace
 from protorail_jax.core.devices import Effort
+from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.history import History, Present, group_sums, map_history
 from protorail_jax.core.memo import Memo
@@ -17,7 +18,22 @@ from protorail_jax.core.progress import Progress, Recorder, silent
 from protorail_jax.core.votes import Vote
 from protorail_jax.settings import SiteOptions
 
-__all__ = ["Fleet", "Forecast", "History", "Policy", "Present", "Task", "has_history", "is_warm", "scaled"]
+__all__ = [
+    "Fleet",
+    "Forecast",
+    "History",
+    "Policy",
+    "Present",
+    "Recent",
+    "Scenarios",
+    "Task",
+    "has_history",
+    "is_warm",
+    "scaled",
+]
+
+# What the planner gets: one scenario from the rates, those of history, or those of `Policy.scenarios`.
+ScenarioSource = Literal["rates", "history", "own"]
 
 MIN_RATE = 0.01
 WARM_HOURS = 24
@@ -63,6 +79,34 @@ class Beliefs(NamedTuple):
     extra: Numeric = 0.0  # a share of its vCPUs that advice adds to its use in every scenario
 
 
+class Scenarios(NamedTuple):
+    """What V VMs may use together in an hour: W hours of N slots, each slot of which is one scenario."""
+
+    cores: Array  # [V, W, N] in use; 0 for a VM that is not live now
+    age: Array  # [W] hours; infinite for an hour without data
+    top: Array | None = None  # [V] cores in a burst beyond its history; None for a `single_scenario`
+    surprise: Numeric = 1.0  # as in Beliefs
+    weight: Numeric = 1.0  # [W] how likely each hour is, apart from its age; of any scale
+
+    def weights(self, half_life_hours: Numeric) -> Array:
+        """[W] weights of the hours, which halve with every `half_life_hours` of age and sum to 1."""
+        xp = namespace(self.age, self.weight)
+        age = xp.where(self.weight > 0, self.age, np.inf)
+        weight = self.weight * 0.5 ** ((age - age.min()) / half_life_hours)
+        return weight / weight.sum()
+
+
+class Recent(NamedTuple):
+    """What `Policy.scenarios` knows of a cluster at one hour. W is whole days, up to three weeks."""
+
+    cpu: Array  # [V, W, N] use as a share of the vCPUs, oldest first, ending the hour before
+    live: Array  # [V, W] bool, the hours for which each VM has data
+    vcpus: Array  # [V] each VM's size now; 0 if it is not live
+    service: Array  # [V] -1 for none
+    hour_of_week: Array  # [] of the hour to decide; Monday 00:00 UTC is 0
+    beliefs: Beliefs = Beliefs()  # [V] from `Policy.beliefs`
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     """The conditions that a policy is fitted for: the hosts, the risk budget and the seeds."""
@@ -77,13 +121,19 @@ class Task:
     # For a policy that takes feedback: the past and its calibration hours, on which answers are validated.
     held_out: Fleet | None = dataclasses.field(default=None, compare=False)
     memo: Memo | None = dataclasses.field(default=None, compare=False, repr=False)  # learners share features
+    scenarios: ScenarioSource | None = None  # what the planner gets, in place of each policy's own choice
+    tuning: Any = None  # a `planner.Tuning`, in place of the planner's own constants
+
+    def scenario_source(self, policy: "Policy") -> ScenarioSource:
+        """What places this policy's VMs. Without the planner, that is always its rates."""
+        return (self.scenarios or policy.scenario_source) if self.site.placement == "planned" else "rates"
 
 
 class Policy:
     """Decides each VM's rate: the share of its vCPUs to reserve.
 
-    A subclass defines `rates`, and `fit` too if it learns. Calibration then chooses a caution for the
-    Forecast; caution 1 is the policy as shipped or as trained.
+    A subclass defines `rates`, or `scenarios` for the planner, and `fit` too if it learns. Calibration then
+    chooses its caution; caution 1 is the policy as shipped or as trained.
     """
 
     kind: ClassVar[Literal["rule", "learner", "bound"]] = "rule"
@@ -109,9 +159,16 @@ class Policy:
         return False
 
     @property
+    def scenario_source(self) -> ScenarioSource:
+        """What the planner gets, unless --scenarios says otherwise. Defining `scenarios` is enough."""
+        if type(self).scenarios is not Policy.scenarios:
+            return "own"
+        return "history" if self.plans_on_history else "rates"
+
+    @property
     def why_not_deployable(self) -> str | None:
         if type(self).rates is Policy.rates or type(self).forecast is not Policy.forecast:
-            return "it defines `forecast`, and `recommend` and `export` need the method `rates` in its place"
+            return "`recommend` and `export` need a policy that decides by the method `rates`"
         return None
 
     @property
@@ -133,7 +190,23 @@ class Policy:
 
     def rates(self, parameters: Tree, history: History, present: Present) -> Forecast:
         """The [V] rates for one seed, hour and cluster. It must be pure, since it runs under `jit`."""
-        raise NotImplementedError
+        raise InputError(
+            f"{type(self).__name__} defines no `rates`. Its `scenarios` need --placement=planned."
+        )
+
+    def scenarios(self, parameters: Tree, history: Scenarios, recent: Recent) -> Scenarios:
+        """Joint scenarios for the planner, for one seed, hour and cluster. It must be pure, as `rates` is.
+
+        Args:
+            parameters: One seed's, from `parameters`.
+            history: The scenarios that history alone gives, to weigh anew, change or replace.
+            recent: The usage that those were built from. Its N is lower for moves than for the risk.
+        """
+        return history
+
+    def hours_ahead(self, site: SiteOptions) -> int:
+        """For a bound only: `scenarios` gets so many hours to come, in whole days, in place of the past."""
+        return 0
 
     def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
         """The [S, T, V] rates at the [T] ascending `hours`.
@@ -147,7 +220,7 @@ class Policy:
         return rates_over(self, parameters, fleet, hours)
 
     def beliefs(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
-        """What the planner gets in place of `forecast`, if `plans_on_history` is true."""
+        """What the policy adds to history's scenarios at the [T] `hours`. It may read what `forecast` may."""
         return Beliefs()
 
 

@@ -131,6 +131,12 @@ class BacktestOptions(Options):
     frontier: str = option(
         "fixed", "Hold each swept caution, or start the controller from it", choices=("fixed", "controlled")
     )
+    scenarios: Any = option(
+        None,
+        "What the planner gets from every policy, in place of its own choice",
+        choices=("history", "rates"),
+    )
+    tuning: str | None = option(None, "The planner's constants to change, such as sharpness=10,shuffled=0")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.evaluation import playback, protocol
-from protorail_jax.evaluation.calibration import fit_and_calibrate, for_the_test, task_of
+from protorail_jax.evaluation.backtest import backtest_task
+from protorail_jax.evaluation.calibration import fit_and_calibrate
 from protorail_jax.experiment.config import Tables
 from protorail_jax.experiment.vm import BacktestJob
 from protorail_jax.simulator import workload
@@ -44,17 +45,19 @@ class PlacementJob(BacktestJob):
 
     def _placements(self, trace: Trace, fold: protocol.Fold) -> Iterator[Placement]:
         task, seeds, fleet = (
-            task_of(self.site, self.risk),
+            backtest_task(self.site, self.risk, self.options),
             self.risk.seeds,
             trace.fleet.before(fold.test[-1] + 1),
         )
         (fitted,) = fit_and_calibrate(
             {"of this cell": self.policy}, fleet, fold.calibration, task, self.risk.level
         ).values()
-        fitted, on_history = for_the_test(self.policy, fitted, self.site)
+        fitted = fitted.tested
         caution = np.concatenate([np.ones(seeds), fitted.caution])
         lanes = Lane(np.tile(np.arange(seeds), 2), caution, np.repeat([0, GAIN * self.risk.control], seeds))
-        entry = playback.Entry(self.policy, fitted.state, lanes, fitted.caution_range, 2 * seeds, on_history)
+        entry = playback.Entry(
+            self.policy, fitted.state, lanes, fitted.caution_range, 2 * seeds, fitted.source
+        )
         (played,) = playback.play({"of this cell": entry}, fleet, fold.test, task, self.risk.level).values()
         assert played.placements is not None
         for lane in zip(*played.placements, strict=True):

@@ -16,12 +16,12 @@ from protorail_jax.evaluation.calibration import (
     Calibrated,
     Tracker,
     fit_and_calibrate,
-    for_the_test,
     grid_lanes,
     task_of,
     untracked,
 )
-from protorail_jax.policy import Policy
+from protorail_jax.planner import Tuning
+from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 from protorail_jax.simulator.control import GAIN
 from protorail_jax.simulator.packers import packer_of
@@ -48,6 +48,31 @@ def check_inputs(trace: Trace, site: SiteOptions, risk: RiskOptions) -> None:
         raise InputError(
             f"{trace.label} names no services, so --level=service cannot work; add a service column."
         )
+
+
+def _tuning_of(text: str) -> Tuning:
+    pairs = (each.split("=") for each in text.split(","))
+    try:
+        tuning = Tuning(**{name.strip(): float(value) for name, value in pairs})
+    except (TypeError, ValueError):
+        names = ", ".join(Tuning._fields)
+        raise InputError(f"--tuning={text} must be NAME=NUMBER,... with names among {names}.") from None
+    divisors = (tuning.half_life_hours, tuning.estimate_half_life_hours, tuning.softness, tuning.sharpness)
+    odds = (tuning.shuffled + tuning.surprise, tuning.recent_weight, tuning.new_share)
+    if not (np.isfinite(tuning).all() and min(tuning) >= 0 and min(divisors) > 0 and max(odds) <= 1):
+        raise InputError(
+            f"--tuning={text} is out of range: nothing may be negative, no half-life, softness or sharpness "
+            "0, and no share or odds above 1."
+        )
+    return tuning
+
+
+def backtest_task(site: SiteOptions, risk: RiskOptions, options: BacktestOptions) -> Task:
+    """The task, with what the planner is to get."""
+    if site.placement != "planned" and (options.scenarios or options.tuning):
+        raise InputError("--scenarios and --tuning are read only with --placement=planned; add it.")
+    tuning = _tuning_of(options.tuning) if options.tuning else None
+    return dataclasses.replace(task_of(site, risk), scenarios=options.scenarios, tuning=tuning)
 
 
 def _test_lanes(calibrated: Calibrated, risk: RiskOptions, options: BacktestOptions) -> Lane:
@@ -101,14 +126,14 @@ def run_backtest(
     """Compares `policies` (`options.policies` is not read) under one packer, mover and controller."""
     check_inputs(trace, site, risk)
     folds = protocol.folds_of(trace, options.folds)
-    task = dataclasses.replace(task_of(site, risk), advice=advice, memo=Memo())
+    task = dataclasses.replace(backtest_task(site, risk, options), advice=advice, memo=Memo())
     results, frontiers, hourly, placements = [], [], [], []
     for number, fold in enumerate(folds):
         recorded = dataclasses.replace(task, record=recorder_of(fold))
         calibrated = fit_and_calibrate(
             policies, trace.fleet, fold.calibration, recorded, risk.level, track, spread
         )
-        tested = {name: for_the_test(policies[name], fitted, site) for name, fitted in calibrated.items()}
+        tested = {name: fitted.tested for name, fitted in calibrated.items()}
         entries = {
             name: playback.Entry(
                 policies[name],
@@ -116,9 +141,9 @@ def run_backtest(
                 _test_lanes(fitted, risk, options),
                 fitted.caution_range,
                 kept_lanes=int(name == placements_of),
-                on_history=on_history,
+                source=fitted.source,
             )
-            for name, (fitted, on_history) in tested.items()
+            for name, fitted in tested.items()
         }
         floor = metrics.pooled_floor(trace.fleet, fold.test, site, risk.risk)
         replaying = dataclasses.replace(task, progress=track("Replaying the test"))
@@ -134,8 +159,10 @@ def run_backtest(
                 "caution": lanes.caution,
             }
             table = pd.DataFrame(labels | metrics.summarise(played.outcome, live_vm_hours))
+            if site.placement == "planned":
+                table["scenarios"] = tested[name].source
             results.append(
-                table[: risk.seeds].assign(budget_met_in_calibration=tested[name][0].met, pooled_floor=floor)
+                table[: risk.seeds].assign(budget_met_in_calibration=tested[name].met, pooled_floor=floor)
             )
             frontiers.append(table[risk.seeds :].assign(pooled_floor=floor))
             hourly.append(_hourly_table(trace, fold.test, played, risk).assign(policy=name, fold=number))

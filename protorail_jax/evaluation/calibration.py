@@ -17,7 +17,7 @@ from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation import frontier, look_ahead, playback, protocol
 from protorail_jax.learning.prototype_policy import PrototypePolicy
-from protorail_jax.policy import Policy, Task
+from protorail_jax.policy import Policy, ScenarioSource, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
 from protorail_jax.simulator.replaying import Lane
 
@@ -30,6 +30,13 @@ class Calibrated(NamedTuple):
     host_hours: float  # that the calibration rests on, for one seed
     margin_cost: Any = 0.0  # [S] the share of hosts added to those that would just have kept the budget
     never_hot: Any = False  # [S] even the least caution kept the budget
+    source: ScenarioSource = "rates"  # what the caution is for
+    of_scenarios: Any = None  # a second Calibrated, where the planner does not go by the rates
+
+    @property
+    def tested(self) -> "Calibrated":
+        """The cautions to replay. Those of the rates are then only for a checkpoint."""
+        return self.of_scenarios._replace(state=self.state) if self.of_scenarios else self
 
     @property
     def caution_range(self) -> tuple[float, float]:
@@ -92,6 +99,7 @@ def _calibrate(
     task: Task,
     level: str,
     spread: Spread,
+    source: ScenarioSource,
 ) -> dict[str, Calibrated]:
     """Where no caution of its grid keeps the budget, a policy goes on through floors to full requests."""
     # The planner moves VMs for the risk itself, so its first packing matters little.
@@ -104,7 +112,7 @@ def _calibrate(
     def replay(index: int, grids: Mapping[str, np.ndarray]) -> dict[str, playback.Played]:
         entries = {
             name: playback.Entry(
-                policies[name], states[name], grid_lanes(grid, seeds), (grid[0], grid[-1]), rated_only=True
+                policies[name], states[name], grid_lanes(grid, seeds), (grid[0], grid[-1]), 0, source, True
             )
             for name, grid in grids.items()
         }
@@ -125,14 +133,17 @@ def _calibrate(
                 frontier.calibrate(grid, hot[seed], hosts[seed], task.risk, covered, distinct)
                 for seed in range(seeds)
             ]
-            caution, met, *rest = map(np.array, zip(*by_seed, strict=True))
+            caution, met, cost, never_hot = map(np.array, zip(*by_seed, strict=True))
             host_hours = float(np.interp(caution.mean(), grid, distinct * hosts.sum(axis=1).mean(axis=0)))
             fixed = not np.ptp(saved, axis=-1).any()  # a ratio that no caution changes is scored as it is
             final = (met | fixed) & (host_hours > 0)
-            yield name, Calibrated(states[name], grid, caution, met, host_hours, *rest), final
+            yield name, Calibrated(states[name], grid, caution, met, host_hours, cost, never_hot), final
 
     found, final, floors = {}, {}, {}
-    grids = {name: frontier.caution_grid(policy, task.site) for name, policy in policies.items()}
+    grids = {
+        name: frontier.caution_grid(policy, task.site) if source == "rates" else frontier.FORECASTER_CAUTIONS
+        for name, policy in policies.items()
+    }
     for name, plain, is_final in on_grids(grids):
         found[name], final[name] = plain, is_final
         if not is_final.all() and np.isfinite(first := frontier.floor_from(policies[name], task.site)):
@@ -144,6 +155,33 @@ def _calibrate(
             met=np.where(final[name], plain.met, floored.met),
             margin_cost=np.where(final[name], plain.margin_cost, floored.margin_cost),
         )
+    return found
+
+
+def _calibrate_all(
+    policies: Mapping[str, Policy],
+    states: Mapping[str, Any],
+    fleet: Fleet,
+    hours: np.ndarray,
+    task: Task,
+    level: str,
+    spread: Spread,
+) -> dict[str, Calibrated]:
+    """Calibrates the rates that will be replayed or can be deployed, and forecasters' scenarios.
+
+    From history or an oracle the planner estimates the risk itself, so those start at caution 1.
+    """
+    sources = {name: task.scenario_source(policy) for name, policy in policies.items()}
+    rated = {name: p for name, p in policies.items() if sources[name] == "rates" or not p.why_not_deployable}
+    forecasters = {name: p for name, p in policies.items() if sources[name] == "own" and p.kind != "bound"}
+    found = _calibrate(rated, states, fleet, hours, task, level, spread, "rates")
+    own = _calibrate(forecasters, states, fleet, hours, task, level, spread, "own")
+    ones = np.ones(len(task.seeds))
+    as_given = Calibrated(None, frontier.PLANNER_CAUTIONS, ones, met=ones > 0, host_hours=np.inf)
+    for name, source in sources.items():
+        if source != "rates":
+            planned = own.get(name, as_given)._replace(source=source)
+            found[name] = found.get(name, planned)._replace(of_scenarios=planned)
     return found
 
 
@@ -182,18 +220,7 @@ def _fit_together(
     beside = [
         functools.partial(refit, name) for name in policies if isinstance(policies[name], PrototypePolicy)
     ]
-    calibrate = functools.partial(_calibrate, policies, states, fleet, hours, calibrating, level, spread)
+    calibrate = functools.partial(_calibrate_all, policies, states, fleet, hours, calibrating, level, spread)
     found = in_threads(operator.call, [calibrate, *beside])[0]
     refitted = dict(zip(policies, in_threads(refit, policies), strict=True))
     return {name: found[name]._replace(state=refitted[name]) for name in policies}
-
-
-def for_the_test(policy: Policy, calibrated: Calibrated, site: SiteOptions) -> tuple[Calibrated, bool]:
-    """The cautions to replay, and whether the planner reads history.
-
-    It then estimates the risk from all of that itself, so it starts at caution 1 and needs no calibration.
-    """
-    if not (site.placement == "planned" and policy.plans_on_history):
-        return calibrated, False
-    ones = np.ones(len(calibrated.caution))
-    return calibrated._replace(cautions=frontier.PLANNER_CAUTIONS, caution=ones, met=ones > 0), True

@@ -11,6 +11,8 @@ from protorail_jax.settings import SiteOptions
 CAUTIONS = 20
 # Factors on the load of the planner's scenarios. Hosts are whole, so finer steps would repeat placements.
 PLANNER_CAUTIONS = np.array([0.8, 0.86, 0.9, 0.94, 0.97, 1.0, 1.03, 1.06, 1.1, 1.15, 1.22, 1.32])
+# A forecaster's scenarios may be further from the truth than history's.
+FORECASTER_CAUTIONS = np.array([0.6, 0.7, *PLANNER_CAUTIONS, 1.5, 2.0])
 # Calibration aims at this share of the budget, since the next week's hot rate differs from the last ones'.
 AIM = 0.6
 LEAST_EXPECTED = 10  # hot host-hours that a budget must allow, for the data to tell it from its double

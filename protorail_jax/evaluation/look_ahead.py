@@ -45,10 +45,14 @@ def _reads_ahead(decide: Callable[..., Any], state: Any, fleet: Fleet, hours: np
 
 
 def check(name: str, policy: Policy, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> None:
-    """Tries half a day of one cluster. What can be deployed decides by `rates`, which sees no future."""
-    planned = task.site.placement == "planned" and policy.plans_on_history
-    own = [policy.forecast] * bool(policy.why_not_deployable) + [policy.beliefs] * planned
-    if policy.kind == "bound" or not own:
+    """Tries half a day of one cluster. `rates` and `scenarios` need no trial: they are handed no future."""
+    source = task.scenario_source(policy)
+    if policy.kind == "bound":
+        return
+    if source == "own" and policy.hours_ahead(task.site):
+        raise InputError(f'Policy {name} reads the future by `hours_ahead`, which only kind = "bound" may.')
+    own = [policy.beliefs] if source != "rates" else [policy.forecast] * bool(policy.why_not_deployable)
+    if not own:
         return
     clusters = protocol.split_clusters(fleet, task.site.max_cluster_vms)
     fleet = protocol.cluster_fleet(fleet, max(clusters, key=len), alone=len(clusters) == 1)

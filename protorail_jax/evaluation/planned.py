@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from protorail_jax import planner
-from protorail_jax.core.arrays import Array, Numeric
+from protorail_jax.core.arrays import Array, Numeric, Tree
 from protorail_jax.core.devices import in_threads, jit_small_steps, side_by_side
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.hosts import Hosts
-from protorail_jax.policy import Beliefs, Forecast
+from protorail_jax.policy import Beliefs, Forecast, Policy
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.batching import planned_seeds_a_call
 from protorail_jax.simulator.replaying import Lane, Replayed
@@ -22,13 +22,28 @@ from protorail_jax.simulator.workload import Workload, workload_of
 MOST_HOSTS = 4096
 
 
+class Forecasting(NamedTuple):
+    """A policy that gives the planner its own scenarios."""
+
+    policy: Policy | None = None  # None leaves history's
+    parameters: Tree = None  # with a leading seed axis
+
+    def of_seed(self, index: int) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[index], self.parameters)
+
+    def past(self, cluster: ClusterHours) -> planner.Past:
+        ahead = self.policy.hours_ahead(cluster.task.site) if self.policy else 0
+        return jax.device_put(planner.past_of(cluster.fleet, cluster.hours, ahead))
+
+
 class _Seed(NamedTuple):
     number: Numeric
     lanes: Lane  # [L]
     knowledge: Any  # its Beliefs where the planner reads the past, else its Forecast
+    parameters: Tree  # of a forecaster
 
 
-@jit_small_steps(static="site")
+@jit_small_steps(static=("site", "tuning", "policy"))
 def _replay_seeds(
     seeds: _Seed,
     workload: Workload,
@@ -36,6 +51,8 @@ def _replay_seeds(
     hosts: Hosts,
     control: Array,  # the risk, and the least and most caution
     site: SiteOptions,
+    tuning: planner.Tuning,
+    policy: Policy | None,
 ) -> Replayed:
     """[S, L]. One seed's lanes share their scenarios, which vmap then works out once."""
 
@@ -51,6 +68,8 @@ def _replay_seeds(
             control=lane.gain > 0,
             caution_range=(control[1], control[2]),
             beliefs=seed.knowledge if past else Beliefs(),
+            tuning=tuning,
+            forecaster=functools.partial(policy.scenarios, seed.parameters) if policy else None,
         )
 
     return side_by_side(lambda seed: jax.vmap(functools.partial(replay, seed))(seed.lanes), seeds)
@@ -82,7 +101,11 @@ def _first_slots(cluster: ClusterHours, workload: Workload, cores: Array) -> int
 
 
 def sweep_planned(
-    cluster: ClusterHours, knowledge: Forecast | Beliefs, lanes: Lane, caution_range: tuple[float, float]
+    cluster: ClusterHours,
+    knowledge: Forecast | Beliefs,
+    lanes: Lane,
+    caution_range: tuple[float, float],
+    forecasting: Forecasting = Forecasting(),
 ) -> Replayed:
     """[L] lanes with their placements. With Beliefs it reads history, and with a Forecast only rates."""
     fleet, hours, task = cluster.fleet, cluster.hours, cluster.task
@@ -91,7 +114,7 @@ def sweep_planned(
     workload, shape = workload_of(fleet, hours, site), (len(task.seeds), len(hours), len(fleet.live))
     if isinstance(knowledge, Beliefs):
         knowledge = Beliefs(*map(np.asarray, knowledge, (np.float32, np.int32, np.float32)))
-        past = jax.device_put(planner.past_of(fleet, hours))
+        past = forecasting.past(cluster)
         # The slots only bound the search, and too few are doubled, so a look at the test changes no result.
         cores = (fleet.cpu * fleet.vcpus).sum(axis=0) * lanes.caution.max()
     else:
@@ -109,14 +132,30 @@ def sweep_planned(
         padded = np.resize(np.flatnonzero(lanes.seed == index), width)
         own = jax.tree.map(lambda field: np.broadcast_to(field, shape)[index], knowledge)
         own_lanes = Lane(*(field[padded].astype(np.float32) for field in lanes))
-        return _Seed(np.int32(task.seeds[index]), own_lanes, own if past else Forecast(*own[:3]))
+        return _Seed(
+            np.int32(task.seeds[index]),
+            own_lanes,
+            own if past else Forecast(*own[:3]),
+            forecasting.of_seed(index),
+        )
 
     def of_seeds(some: np.ndarray) -> Replayed:
         seeds, slots = jax.tree.map(lambda *fields: np.stack(fields), *map(seed_at, some)), first_slots
         while slots <= MOST_HOSTS:
             hosts = Hosts.alike(slots, task.site.host_cores, task.site.host_memory_gb)
             control = np.array([task.risk, *caution_range], np.float32)
-            replayed = jax.device_get(_replay_seeds(seeds, workload, past, hosts, control, site))
+            replayed = jax.device_get(
+                _replay_seeds(
+                    seeds,
+                    workload,
+                    past,
+                    hosts,
+                    control,
+                    site,
+                    task.tuning or planner.Tuning(),
+                    forecasting.policy,
+                )
+            )
             if replayed.outcome.hosts.max() < slots and not replayed.outcome.out_of_slots.any():
                 return replayed
             slots *= 2

@@ -21,10 +21,10 @@ from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
 from protorail_jax.evaluation import frontier, protocol
 from protorail_jax.evaluation.advised import advised, votes_on
-from protorail_jax.evaluation.planned import sweep_planned
+from protorail_jax.evaluation.planned import Forecasting, sweep_planned
 from protorail_jax.evaluation.restarts import at_restarts
 from protorail_jax.learning.prototype_policy import PrototypePolicy
-from protorail_jax.policy import Beliefs, Forecast, Policy, Task, pool_by_service
+from protorail_jax.policy import Beliefs, Forecast, Policy, ScenarioSource, Task, pool_by_service
 from protorail_jax.simulator.batching import Call, plan_batches, policies_a_call
 from protorail_jax.simulator.hour import Outcome
 from protorail_jax.simulator.replaying import Lane, Replayed
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     lanes: Lane
     caution_range: tuple[float, float]
     kept_lanes: int = 0  # so many of the first lanes keep their placements
-    on_history: bool = False  # the planner reads history and the policy's beliefs, not its rates
+    source: ScenarioSource = "rates"  # of what the planner gets
     rated_only: bool = False  # leaves out the VMs that it holds at their full request
 
 
@@ -83,21 +83,30 @@ def _left_out(entry: Entry, forecast: Forecast, cluster: ClusterHours) -> np.nda
     return live & (held.all(axis=0) if held.ndim == 3 else held)
 
 
+def beliefs_in_force(policy: Policy, state: Any, cluster: ClusterHours) -> Beliefs:
+    """The policy's beliefs, with the votes."""
+    beliefs = policy.beliefs(state, cluster.fleet, cluster.hours, cluster.task)
+    tally = votes_on(policy, state, cluster)
+    return beliefs if tally is None else beliefs._replace(extra=extra_share(tally))
+
+
+def forecasting_of(policy: Policy, state: Any, source: ScenarioSource) -> Forecasting:
+    return Forecasting(policy, policy.parameters(state)) if source == "own" else Forecasting()
+
+
 def _play_planned(name: str, entry: Entry, batch: ClusterBatch, level: str) -> Both:
+    policy, state, lanes, caution_range = entry[:4]
+
     def of_cluster(cluster: ClusterHours) -> Replayed:
-        knowledge = (
-            entry.policy.beliefs(entry.state, cluster.fleet, cluster.hours, cluster.task)
-            if entry.on_history
-            else forecast_of(name, entry.policy, entry.state, cluster, level)
-        )
-        if (
-            isinstance(knowledge, Beliefs)
-            and (tally := votes_on(entry.policy, entry.state, cluster)) is not None
-        ):
-            knowledge = knowledge._replace(extra=extra_share(tally))
-        if isinstance(knowledge, Forecast):
-            (cluster,) = ClusterBatch([cluster], 1).without([_left_out(entry, knowledge, cluster)]).clusters
-        return sweep_planned(cluster, knowledge, entry.lanes, entry.caution_range)
+        if entry.source != "rates":
+            beliefs, own = (
+                beliefs_in_force(policy, state, cluster),
+                forecasting_of(policy, state, entry.source),
+            )
+            return sweep_planned(cluster, beliefs, lanes, caution_range, own)
+        forecast = forecast_of(name, policy, state, cluster, level)
+        (cluster,) = ClusterBatch([cluster], 1).without([_left_out(entry, forecast, cluster)]).clusters
+        return sweep_planned(cluster, forecast, lanes, caution_range)
 
     replayed = jax.tree.map(lambda *fields: np.stack(fields), *map(of_cluster, batch.clusters))
     first = jax.tree.map(lambda field: field[:, : entry.kept_lanes], replayed) if entry.kept_lanes else None

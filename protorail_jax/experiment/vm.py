@@ -8,7 +8,7 @@ import pandas as pd
 
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.evaluation import equal_risk, protocol
-from protorail_jax.evaluation.backtest import Backtest, check_inputs, run_backtest
+from protorail_jax.evaluation.backtest import Backtest, backtest_task, check_inputs, run_backtest
 from protorail_jax.evaluation.calibration import task_of
 from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.equal_risk import pooled
@@ -75,6 +75,7 @@ class BacktestJob:
 
     def check(self, trace: Trace) -> None:
         check_inputs(trace, self.site, self.risk)
+        backtest_task(self.site, self.risk, self.options)
         protocol.folds_of(trace, self.options.folds)
 
     def backtest(self, trace: Trace, track: Tracker = untracked) -> Backtest:

@@ -11,7 +11,7 @@ from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over
-from protorail_jax.evaluation.backtest import check_inputs, run_backtest
+from protorail_jax.evaluation.backtest import backtest_task, check_inputs, run_backtest
 from protorail_jax.evaluation.policies import POLICIES, named_policies
 from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.evaluation.protocol import folds_of
@@ -22,7 +22,7 @@ from protorail_jax.jobs.settings import BacktestSettings, Listener, TrainSetting
 from protorail_jax.kitl import standing
 from protorail_jax.kitl.session import Session
 from protorail_jax.learning.prototype_policy import has_prototypes, tells_kinds
-from protorail_jax.policy import Policy
+from protorail_jax.policy import Policy, Task
 from protorail_jax.report.backtested import CURRENT, Backtested, Conditions, Deployment
 from protorail_jax.settings import BacktestOptions
 from protorail_jax.trained import checkpoint
@@ -69,7 +69,7 @@ def _train_command(name: str, policy: Policy, settings: BacktestSettings, in_mem
 
 
 def _deployment(
-    verdict: Verdict, policies: Mapping[str, Policy], settings: BacktestSettings, in_memory: bool
+    verdict: Verdict, policies: Mapping[str, Policy], settings: BacktestSettings, task: Task, in_memory: bool
 ) -> Deployment:
     name, winner = to_deploy(verdict, policies), verdict.winner
     aside = ""
@@ -80,7 +80,9 @@ def _deployment(
         return Deployment(f"{aside}No policy that can be deployed kept the budget.")
     if name == CURRENT:
         return Deployment(f"{aside}Keep your present ratio.")
-    if verdict.by_peak and policies[name].plans_on_history:
+    if task.scenario_source(policies[name]) == "own":
+        return Deployment(f"{aside}{name} gets this by its own scenarios, which only the back-test reads.")
+    if task.scenario_source(policies[name]) == "history":
         return Deployment(
             f"{aside}{name} gets this by planning on history, which `protorail plan` does for your hosts."
         )
@@ -99,6 +101,7 @@ def run(
 ) -> tuple[Backtested, list[str]]:
     """The result, and what to tell the user about the files. `own` policies join the named ones."""
     policies, site = _policies(settings, own or {}), settings.site
+    task = backtest_task(site, settings.risk, settings.backtest)
     if out:
         backtest_files.check(out, settings)
     feedback = Session(settings.expert, settings.queries, policies, out, settings.backtest.folds)
@@ -140,7 +143,7 @@ def run(
         judge(backtest, settings.risk.risk, by_peak=site.placement == "planned"),
     )
     conditions = Conditions(site, settings.risk, settings.current, settings.expert)
-    deployment = _deployment(verdict, policies, settings, table is not None)
+    deployment = _deployment(verdict, policies, settings, task, table is not None)
     done = Backtested(conditions, trace, audit, policies, placed, backtest, verdict, deployment)
     if not out:
         return done, lines

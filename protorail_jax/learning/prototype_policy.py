@@ -159,8 +159,8 @@ class PrototypePolicy(Policy):
 
     @property
     def plans_on_history(self) -> bool:
-        """True under the host loss. With the paper's recipe, the planner gets only rates."""
-        return self.objective_for(Task()).by_the_hour and self.head.has_prototypes
+        """With our recipe, whatever its encoder, head and loss. The paper's gives the planner only rates."""
+        return self.recipe.rule.tells_kinds
 
     @property
     def _effort(self) -> Effort:
@@ -251,6 +251,8 @@ class PrototypePolicy(Policy):
         return forecast._replace(floor=np.full(known.shape, forecast.floor, np.float32))
 
     def beliefs(self, state: Trained, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
+        if not self.head.has_prototypes:
+            return Beliefs()
         return beliefs_of(self.encoder, self.head, self.parameters(state), fleet, hours, task.memo)
 
 

@@ -16,9 +16,9 @@ from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.planner import moves, sizing
 from protorail_jax.planner.moves import NO_HOST, Packed, Problem
-from protorail_jax.planner.scenarios import Scenarios, scenarios_of, single_scenario
+from protorail_jax.planner.scenarios import Forecaster, Scenarios, scenarios_from, single_scenario
 from protorail_jax.planner.tuning import Tuning
-from protorail_jax.policy import Beliefs, Forecast
+from protorail_jax.policy import Beliefs, Forecast, Recent
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN, Control, Controller
 from protorail_jax.simulator.environment import Action, State, environment_of, reset
@@ -39,18 +39,32 @@ class Past(NamedTuple):
     live: Array  # [V, hours]
     window: Array  # [W] 0 to W - 1; its length is the window's
     start: Array  # [T] where each step's window begins
+    service: Array  # [V]
+    hour_of_week: Array  # [T]
+
+    def recent(self, t: Array, vcpus: Array, beliefs: Beliefs) -> Recent:
+        """What is known at step `t`, when the VMs have these [V] sizes and beliefs."""
+        cpu, live = (
+            lax.dynamic_slice_in_dim(each, at_hour(self.start, t), len(self.window), axis=1)
+            for each in (self.cpu, self.live)
+        )
+        return Recent(cpu, live, vcpus, self.service, at_hour(self.hour_of_week, t), beliefs)
 
 
-def past_of(fleet: Fleet, hours: np.ndarray) -> Past:
-    """Cuts out up to three weeks of usage before each of the [T] `hours` to replay. Call it outside `jit`."""
-    width = min(WINDOW_HOURS, max(hours[-1] + -hours[-1] % HOURS_PER_DAY, HOURS_PER_DAY))
-    first = hours[0] - width
-    cpu = fleet.cpu[..., None] if fleet.fine_cpu is None else fleet.fine_cpu
+def past_of(fleet: Fleet, hours: np.ndarray, ahead: int = 0) -> Past:
+    """Cuts out up to three weeks of usage before each of the [T] `hours` to replay. Call it outside `jit`.
+
+    For an oracle, each window holds so many hours `ahead` instead, from the hour itself.
+    """
+    width = ahead or min(WINDOW_HOURS, max(hours[-1] + -hours[-1] % HOURS_PER_DAY, HOURS_PER_DAY))
+    first, end = hours[0] + ahead - width, hours[-1] + ahead
+    beyond = (max(-first, 0), max(end - fleet.live.shape[1], 0))
     cpu, live = (
-        np.pad(series[:, max(first, 0) : hours[-1]], [(0, 0), (max(-first, 0), 0), (0, 0)][: series.ndim])
-        for series in (cpu, fleet.live)
+        np.pad(series[:, max(first, 0) : end], [(0, 0), beyond, (0, 0)][: series.ndim])
+        for series in (fleet.samples, fleet.live)
     )
-    return Past(cpu, live, np.arange(width), (hours - hours[0]).astype(np.int32))
+    start, hour_of_week = hours - hours[0], (fleet.first_hour_of_week + hours) % HOURS_PER_WEEK
+    return Past(cpu, live, np.arange(width), start.astype(np.int32), fleet.service, hour_of_week)
 
 
 def coarser(cpu: Array, hours: int) -> Array:
@@ -114,6 +128,7 @@ def replay(
     beliefs: Beliefs = Beliefs(),
     start: Array | None = None,
     tuning: Tuning = Tuning(),
+    forecaster: Forecaster | None = None,
 ) -> Replayed:
     """Simulates T hours of one cluster, in which the planner places and moves VMs and opens and drains hosts.
 
@@ -127,6 +142,7 @@ def replay(
         caution_range: The least and the most caution that the controller may set.
         beliefs: Broadcast to [T, V]. Read only with a Past.
         start: [V] each VM's host before the first hour, or -1. By default the plan of `fewest_hosts`.
+        forecaster: Gives its own scenarios from history's and a `Recent`. Read only with a Past.
     """
     environment = environment_of(workload, hosts, dataclasses.replace(options, placement="planned"))
     (steps, vms), site, slots = workload.vcpus.shape, environment.site, environment.slots
@@ -146,11 +162,8 @@ def replay(
         requested = at_hour(environment.hours.requested, t)
         if not by_history:
             return single_scenario(rate * requested / 1000)
-        cpu, live = (
-            lax.dynamic_slice_in_dim(each, at_hour(past.start, t), len(past.window), axis=1)
-            for each in (past.cpu if in_full else coarse, past.live)
-        )
-        return scenarios_of(cpu, live, requested / 1000, at_hour(known, t), tuning)
+        seen = past if in_full else past._replace(cpu=coarse)
+        return scenarios_from(seen.recent(t, requested / 1000, at_hour(known, t)), forecaster, tuning)
 
     def situation(rate: Array, state: State, caution: Numeric) -> tuple[Array, Problem, sizing.Target]:
         hour = at_hour(environment.hours, state.hour)

@@ -1,31 +1,20 @@
 """Scenarios: what each VM may use, taken from what all of them used together in each past slot."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from protorail_jax.core.arrays import Array, Numeric
+from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.planner.tuning import Tuning
-from protorail_jax.policy import Beliefs
+from protorail_jax.policy import Beliefs, Recent, Scenarios
 
 PRIOR_HOURS = 2.0  # a new VM's prior counts for so many hours of its own history
 
-
-class Scenarios(NamedTuple):
-    """What V VMs may use: each of the N slots of W past hours is one scenario."""
-
-    cores: Array  # [V, W, N] in use; 0 for a VM that is not live now
-    age: Array  # [W] hours; infinite for an hour without data
-    top: Array | None = None  # [V] cores in a burst beyond its history; None for a `single_scenario`
-    surprise: Numeric = 1.0  # as in Beliefs
-
-    def weights(self, half_life_hours: Numeric) -> Array:
-        """[W] weights of the hours, which halve with every `half_life_hours` of age and sum to 1."""
-        weight = 0.5 ** ((self.age - self.age.min()) / half_life_hours)
-        return weight / weight.sum()
+Forecaster = Callable[[Scenarios, Recent], Scenarios]  # `Policy.scenarios`, with its parameters bound
 
 
 def single_scenario(cores: Array) -> Scenarios:
@@ -80,5 +69,32 @@ def scenarios_of(
     share = jnp.minimum(share + jnp.broadcast_to(beliefs.extra, vcpus.shape)[:, None, None], 1)
     age = jnp.arange(live.shape[1], 0, -1)
     age = jnp.where(live.any(axis=0) | ~live.any(), age, jnp.inf)
-    top = jnp.minimum(1.5 * share.max(axis=(1, 2)) + 0.15, 1) * vcpus
+    top = _burst(share.max(axis=(1, 2))) * vcpus
     return Scenarios(share * vcpus[:, None, None], age, top, beliefs.surprise)
+
+
+def _burst(highest_share: Array) -> Array:
+    return jnp.minimum(1.5 * highest_share + 0.15, 1)
+
+
+def scenarios_from(recent: Recent, forecaster: Forecaster | None, tuning: Tuning = Tuning()) -> Scenarios:
+    """History's scenarios, or a forecaster's. Those get the advice too, and are held to each VM's size."""
+    if forecaster is None:
+        return scenarios_of(recent.cpu, recent.live, recent.vcpus, recent.beliefs, tuning)
+    history = scenarios_of(recent.cpu, recent.live, recent.vcpus, recent.beliefs._replace(extra=0.0), tuning)
+    own, vcpus = forecaster(history, recent), recent.vcpus
+    shape, of_weights = jnp.shape(own.cores), jnp.shape(own.weight)
+    if (
+        len(shape) != 3
+        or shape[:2] != (len(vcpus), *jnp.shape(own.age))
+        or of_weights not in ((), shape[1:2])
+    ):
+        raise InputError(
+            f"`scenarios` gave cores of shape {shape}, age of {jnp.shape(own.age)} and weight of "
+            f"{of_weights}; for {len(vcpus)} VMs they must be [{len(vcpus)}, W, N], [W] and [W]."
+        )
+    advised = (recent.beliefs.extra * vcpus)[:, None, None]
+    cores = jnp.clip(own.cores + advised, 0, vcpus[:, None, None])
+    highest = cores.max(axis=(1, 2))
+    top = _burst(highest / vcpus.clip(1e-6)) * vcpus if own.top is None else own.top
+    return own._replace(cores=cores, top=jnp.clip(top, highest, vcpus))
