@@ -37,3 +37,14 @@ def test_an_export_gives_recommends_rates_downstream(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     left = runpy.run_path(str(EXAMPLES / "use_export.py"))
     np.testing.assert_allclose(left["rates"][left["advised"].index], left["advised"], atol=1e-5)
+
+
+def test_an_own_agent_is_scored_on_its_placements_and_trades_hosts_for_risk():
+    left = runpy.run_path(str(EXAMPLES / "own_agent.py"))
+    fleet, hours, outcomes = left["fleet"], left["HOURS"], left["outcomes"]
+    on = np.asarray(left["placements"])[:, :, None] == np.arange(left["HOSTS"])[:, None]
+    used = np.einsum("fthv,vt->fth", on, np.rint(1000 * fleet.cpu * fleet.vcpus)[:, hours])
+    np.testing.assert_array_equal(outcomes.hosts, on.any(axis=3).sum(axis=2))
+    np.testing.assert_array_equal(outcomes.hot, (used > 850 * left["CORES"]).sum(axis=2))
+    assert not outcomes.out_of_slots.any() and outcomes.moves.any(axis=1).all()
+    assert (np.diff(outcomes.hosts.sum(axis=1)) < 0).all() and (np.diff(outcomes.hot.sum(axis=1)) > 0).all()

@@ -2,7 +2,7 @@
 
     python -m experiments.benchmarks.gpu [--data=TRACE] [--quick] [--out=runs/benchmarks/gpu.csv]
 
-It needs Numba. With --quick it takes tiny sizes and runs on a CPU too, where Pallas is only interpreted.
+It needs Numba. With --quick it takes tiny sizes and runs on a CPU too.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from experiments.benchmarks import agreement, best_fit, pallas_best_fit, replay
+from experiments.benchmarks import agreement, best_fit, replay
 from experiments.benchmarks.timing import Row, timed
 from protorail_jax.core.files import write_csv
 from protorail_jax.learning.prototype_policy import PrototypePolicy
@@ -37,9 +37,6 @@ def _best_fit(contender: str, vms: int, hosts: int, lanes: int) -> list[Row]:
     run: Callable[[], Any]
     if contender == "Numba":
         run = functools.partial(best_fit.numba_on_all_threads, *demands, hosts, True)
-    elif contender == "Pallas":
-        limits, interpret = (best_fit.CPU_LIMIT, best_fit.MEMORY_LIMIT), jax.default_backend() != "gpu"
-        run = functools.partial(pallas_best_fit.best_fit, *jax.device_put(demands), hosts, limits, interpret)
     else:
         run = functools.partial(best_fit.jax_best_fit, *jax.device_put(demands), hosts)
     chosen, seconds = timed(run, repeats=3)
@@ -75,7 +72,7 @@ def pieces(quick: bool, data: str | None) -> Iterator[tuple[str, Callable[[], li
     widths, size = ((8,), (100, 24)) if quick else (LANES, (1250, 64))
     cluster = replay.last_week(quick, data, "sticky")
     for lanes in widths:
-        for contender in ("Numba", "JAX", "Pallas"):
+        for contender in ("Numba", "JAX"):
             yield f"best-fit, {contender}, {lanes}", functools.partial(_best_fit, contender, *size, lanes)
     for lanes in widths:
         yield f"replay, {lanes}", functools.partial(_replay, cluster, lanes)
@@ -99,7 +96,7 @@ def main() -> None:
         else:
             try:
                 new = measure()
-            except Exception as error:  # a kernel that a card refuses must not cost the other figures
+            except Exception as error:  # a size that a card cannot hold must not cost the other figures
                 new = [{"benchmark": name, "problem": f"{type(error).__name__}: {error}"[:500]}]
         rows += [row | machine for row in new]
         write_csv(flags.out, pd.DataFrame(rows))

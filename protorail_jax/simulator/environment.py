@@ -131,6 +131,7 @@ def reset(environment: Environment, start: Array | None = None) -> tuple[State, 
     host, memory, void = jnp.full(len(hour.memory), NO_HOST), jnp.zeros(slots, jnp.int32), jnp.bool_(False)
     if start is not None:
         chex.assert_equal_shape([start, host])
+        chex.assert_type(start, int, custom_message="`start` holds the hosts' indices.")
         unknown = (start < NO_HOST) | (start >= slots)
         if not isinstance(unknown, jax.core.Tracer) and np.any(np.asarray(unknown)):
             raise ValueError(f"`start` must hold -1 or one of the hosts 0 to {slots - 1}.")
@@ -169,11 +170,12 @@ def step(
     moved = (state.host != NO_HOST) & (host != state.host)
     overspent = jnp.sum(moved & ~_on_outgrown_host(environment, state)) > state.moves_left.clip(0)
     invalid = (vms.sum() < live.sum()) | jnp.any(memory > site.limits.memory) | overspent & ~hour.clear
-    void = state.void | invalid | (state.hour >= len(environment.amounts))
-
     reserved = action.reserved
     if reserved is None:
         reserved = totals(reserve(hour, action.rate).cpu, host, slots, in_kernel)
+        invalid |= jnp.any(live & (jnp.clip(action.rate, 0, 1) != action.rate))
+    void = state.void | invalid | (state.hour >= len(environment.amounts))
+
     outcome = Outcome(
         hosts=jnp.where(void, slots, jnp.sum(vms > 0)),
         hot=jnp.where(void, slots, jnp.sum(over > 0)),

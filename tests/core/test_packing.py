@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.benchmarks import pallas_best_fit
 from protorail_jax.core.devices import as_one_kernel, jit_small_steps
 from protorail_jax.simulator import BEST_FIT, SPREAD
 from protorail_jax.simulator.hosts import NO_HOST, Limits, Load
@@ -163,18 +162,6 @@ def test_no_vmap_and_nested_vmaps(lanes):
         mapped = jax.vmap(mapped, (None, 0, None, None))
     arguments = (random_hosts(rng, (), 32, 0.2), random_queue(rng, lanes), VMS, LIMITS)
     check(jax.jit(mapped)(*arguments), *arguments)
-
-
-@pytest.mark.parametrize("slots", [24, 64])  # the first are too few, and no power of two
-def test_the_pallas_kernel_packs_as_the_reference_does_and_lowers_for_cuda(slots):
-    queue, limits = random_queue(np.random.default_rng(6), (3,)), (CPU, MEMORY)
-    chosen = pallas_best_fit.best_fit(queue.cpu, queue.memory, slots, limits, interpret=True)
-    for lane, (cpu, memory) in enumerate(zip(queue.cpu, queue.memory, strict=True)):
-        _, expected = reference(Load(*np.zeros((2, slots), int)), Load(cpu, memory), VMS, LIMITS, 0)
-        assert chosen[lane].tolist() == expected
-    assert (chosen == NO_HOST).any() == (slots == 24)
-    traced = pallas_best_fit.best_fit.trace(queue.cpu, queue.memory, slots, limits)
-    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
