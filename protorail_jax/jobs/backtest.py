@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from protorail_jax.advice.table import read_rows
+from protorail_jax.advice.targets import check_targets, votes_of
 from protorail_jax.baselines.static import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
@@ -19,7 +21,6 @@ from protorail_jax.evaluation.verdict import Verdict, judge, leanest, subject_of
 from protorail_jax.jobs import backtest_files
 from protorail_jax.jobs.inputs import read_trace
 from protorail_jax.jobs.settings import BacktestSettings, Listener, TrainSettings
-from protorail_jax.kitl import standing
 from protorail_jax.kitl.session import Session
 from protorail_jax.learning.prototype_policy import has_prototypes, tells_kinds
 from protorail_jax.policy import Policy, Task
@@ -106,16 +107,16 @@ def run(
         backtest_files.check(out, settings)
     feedback = Session(settings.expert, settings.queries, policies, out, settings.backtest.folds)
     settings = dataclasses.replace(settings, risk=feedback.seeded(settings.risk))
-    rows = standing.read(settings.advice.advice, settings.data)
+    rows = read_rows(settings.advice.advice, settings.data)
     trace, audit = read_trace(settings.data, table)
     check_inputs(trace, site, settings.risk)
     folds = folds_of(trace, settings.backtest.folds)  # refuses too little data before anything is printed
     rows += feedback.carried_over(trace, site, [fold.calibration[0] for fold in folds])
     policies = {name: feedback.attach(name, policy, trace) for name, policy in policies.items()}
-    votes = standing.votes_of(rows, trace)
+    votes = votes_of(rows, trace)
     with_kinds = [name for name, policy in policies.items() if tells_kinds(unwrapped(policy, None)[0])]
     if not with_kinds:  # else the names are known only after training
-        standing.check(votes, ())
+        check_targets(votes, ())
     if trace.synthetic:
         listener.note("This fleet is synthetic; give your own telemetry with --data.")
     for warning in audit.warnings:
@@ -137,7 +138,7 @@ def run(
         )
     for name in with_kinds[:1]:
         _, trained = unwrapped(policies[name], backtest.calibrated[name].state)
-        standing.check(votes, [*trained.names[0].values()])
+        check_targets(votes, [*trained.names[0].values()])
     lines, verdict = (
         feedback.finish(rows),
         judge(backtest, settings.risk.risk, by_peak=site.placement == "planned"),

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from protorail_jax.advice.table import read_rows
+from protorail_jax.advice.targets import votes_of
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY
@@ -16,7 +18,6 @@ from protorail_jax.core.spreading import Spread, spread_over
 from protorail_jax.jobs import plan_files
 from protorail_jax.jobs.plan_files import Planned
 from protorail_jax.jobs.settings import Listener, PlanSettings
-from protorail_jax.kitl import standing
 from protorail_jax.planner.consolidation import search
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of
 from protorail_jax.planning import (
@@ -71,7 +72,7 @@ def _estate(
         if Path(data.inventory).suffix.lower() == ".csv":
             raise InputError("--inventory lists your VMs, but there is no --data or --hosts; add them.")
         options = dataclasses.replace(options, hosts=data.inventory)
-    rows = standing.read(settings.advice.advice, data)
+    rows = read_rows(settings.advice.advice, data)
     hosts = hosts_of(options.hosts, "hosts", data.decimal) if options.hosts else None
     trace, notices = _trace(data, table)
     trace = dataclasses.replace(trace, source=manifest.source) if manifest else trace
@@ -83,7 +84,7 @@ def _estate(
     if manifest:
         estate, bound = collected.with_bound_vms_noted(estate)
         notices += [*manifest.notices, *collected.staleness(manifest), *bound]
-    votes, unmatched = advice.on_vms(standing.votes_of(rows, trace) if trace.vm_ids else (), trace)
+    votes, unmatched = advice.on_vms(votes_of(rows, trace) if trace.vm_ids else (), trace)
     return dataclasses.replace(estate, advice=votes), notices + unmatched
 
 

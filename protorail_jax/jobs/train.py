@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from protorail_jax.advice.table import read_rows
+from protorail_jax.advice.targets import check_targets, votes_of
 from protorail_jax.core import files, interrupts, own_files
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.memo import Memo
@@ -17,7 +19,6 @@ from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.policies import policy_of
 from protorail_jax.jobs import resuming
 from protorail_jax.jobs.settings import Listener, TrainSettings
-from protorail_jax.kitl import standing
 from protorail_jax.kitl.replay import Misfit
 from protorail_jax.kitl.session import Session
 from protorail_jax.learning.prototype_policy import tells_kinds
@@ -99,7 +100,7 @@ def _train(
                 f"--checkpoint hands on kinds, but not its {counted(len(earlier.advice), 'row')} of "
                 "advice; give them as --advice if they still hold."
             )
-    rows = standing.read(settings.advice.advice, settings.data)
+    rows = read_rows(settings.advice.advice, settings.data)
     feedback = Session(settings.expert, settings.queries, {name: policy}, out)
     risk = feedback.seeded(settings.own.risk_options)
     hourly, audit = load_hourly(settings.data, table)
@@ -109,9 +110,9 @@ def _train(
     hours = protocol.final_calibration(trace)
     rows += feedback.carried_over(trace, site, [hours[0]])
     policy = feedback.attach(name, policy, trace)
-    votes = standing.votes_of(rows, trace)
+    votes = votes_of(rows, trace)
     if not tells_kinds(policy):  # else the names are known only after training
-        standing.check(votes, ())
+        check_targets(votes, ())
     if audit.overstated:
         listener.note(audit.overstated)
     for notice in (*audit.notices, *stray):
@@ -123,7 +124,7 @@ def _train(
     calibrated = fit_and_calibrate({name: policy}, trace.fleet, hours, task, risk.level, listener.track)[name]
     lines, model = feedback.finish(rows), model_of(name, policy, calibrated, trace, site, risk, advice=rows)
     model = dataclasses.replace(model, platform=settings.platform.platform)
-    standing.check(votes, [prototype.name for prototype in model.prototypes])
+    check_targets(votes, [prototype.name for prototype in model.prototypes])
     cautions, days = calibrated.caution, len(trace.fleet.observed_hours()) / 24
     spread = f" ({cautions.min():.2f} to {cautions.max():.2f} over {len(cautions)} seeds)" * (risk.seeds > 1)
     lines += [

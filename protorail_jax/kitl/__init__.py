@@ -1,6 +1,5 @@
 """Knowledge in the loop: votes become gate arrays by pure functions, and a loop on the host asks for them."""
 
-from protorail_jax.kitl.advice import Votes, gates_of, no_votes
 from protorail_jax.kitl.dialogue import (
     ActionVote,
     Merge,
@@ -11,6 +10,7 @@ from protorail_jax.kitl.dialogue import (
     Split,
     VmVote,
 )
+from protorail_jax.kitl.gates import Votes, gates_of, no_votes
 from protorail_jax.kitl.loop import train_with_feedback
 
 __all__ = [

@@ -21,15 +21,12 @@ LONGEST_NAME = 60
 
 _SLOT, _VOTE = r"p?(\d{1,6})", r"\s*=\s*([+-]?[01])"
 _FORMS = {
-    kind: re.compile(pattern, re.IGNORECASE | re.ASCII)
-    for kind, pattern in {
-        PrototypeVote: _SLOT + _VOTE,
-        PairVote: rf"\(?{_SLOT}\s*,\s*{_SLOT}\)?{_VOTE}",
-        ActionVote: r"a(\d{1,6})" + _VOTE,
-        Merge: rf"merge[\s(]+{_SLOT}[\s,]+{_SLOT}\)?",
-        Split: rf"split[\s(]+{_SLOT}\)?",
-        Name: rf"name\s+{_SLOT}\s+(.+)",
-    }.items()
+    PrototypeVote: _SLOT + _VOTE,
+    PairVote: rf"\(?{_SLOT}\s*,\s*{_SLOT}\)?{_VOTE}",
+    ActionVote: r"a(\d{1,6})" + _VOTE,
+    Merge: rf"merge[\s(]+{_SLOT}[\s,]+{_SLOT}\)?",
+    Split: rf"split[\s(]+{_SLOT}\)?",
+    Name: rf"name\s+{_SLOT}\s+(.+)",
 }
 # An id is quoted as in JSON, if need be. Without `vm`, it must not read as a prototype or an action.
 _QUOTED = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
@@ -38,6 +35,7 @@ _VM_VOTE = re.compile(
 )
 _PART = re.compile(rf"\s*(?i:vm\s+)?{_QUOTED}[^;\n]*|[^;\n]+")
 UNDO = "undo"
+_WRITTEN = {PrototypeVote: "{} = {}", PairVote: "{},{} = {}", Merge: "merge {} {}", Split: "split {}"}
 
 
 class BadAnswer(ValueError):
@@ -46,7 +44,7 @@ class BadAnswer(ValueError):
 
 def command_of(text: str, vms: Collection[str] = ()) -> Command:
     for kind, form in _FORMS.items():
-        if found := form.fullmatch(text.replace("−", "-") if kind is not Name else text):
+        if found := re.fullmatch(form, text if kind is Name else text.replace("−", "-"), re.I | re.ASCII):
             if kind is Name:
                 return Name(int(found[1]), found[2])
             if kind is ActionVote:
@@ -61,22 +59,15 @@ def command_of(text: str, vms: Collection[str] = ()) -> Command:
 
 def _written(command: Command) -> str:
     match command:
-        case PrototypeVote(slot, value):
-            return f"{slot} = {value}"
-        case PairVote(first, second, value):
-            return f"{first},{second} = {value}"
         case ActionVote(position, value):
             return f"a{position + 1} = {value}"
         case VmVote(vm, value):
             return f"vm {json.dumps(vm, ensure_ascii=False)} = {value}"
         case Undo():
             return UNDO
-        case Merge(first, second):
-            return f"merge {first} {second}"
-        case Split(slot):
-            return f"split {slot}"
         case Name(slot, text):
             return f"name {slot} {text}"
+    return _WRITTEN[type(command)].format(*command)
 
 
 def text_of(commands: tuple[Command, ...]) -> str:
@@ -94,7 +85,7 @@ def _slots(command: Command) -> tuple[int, ...]:
 
 
 def check(commands: tuple[Command, ...], query: Query) -> None:
-    """Each must be possible after those before it."""
+    """Raises BadAnswer unless each of the `commands` is possible in `query` after those before it."""
     live, voted = set(query.cards), set()
     names = {slot: card.name for slot, card in query.cards.items()}
     for command in commands:
@@ -135,7 +126,7 @@ def check(commands: tuple[Command, ...], query: Query) -> None:
 
 
 def commands_in(text: str, vms: Collection[str] = ()) -> tuple[Command, ...]:
-    """Unchecked. The `vms` can be named without the word `vm`."""
+    """Reads `text` without checking it against a query. The `vms` can be named without the word `vm`."""
     parts = [part.strip() for part in _PART.findall(text)]
     return tuple(command_of(part, vms) for part in parts if part.lower() not in ("", "skip"))
 

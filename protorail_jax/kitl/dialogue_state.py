@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
-from protorail_jax.kitl import advice, queries
+from protorail_jax.kitl import queries
 from protorail_jax.kitl.dialogue import Exchange, Merge, Split
+from protorail_jax.kitl.gates import Answered, Votes
 from protorail_jax.kitl.query_building import Items, Subject
 from protorail_jax.kitl.survey import Survey, doubtful_entities, prototype_cards
 from protorail_jax.learning.trainer import TrainState
@@ -27,7 +28,7 @@ class UndoPoint(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class DialogueState:
     seed: int
-    votes: advice.Votes
+    votes: Votes
     names: Mapping[int, str]
     next_query: int  # the training step at which it is due
     last_step: int
@@ -49,10 +50,9 @@ class DialogueState:
 
         cards = prototype_cards(survey, subject.sample, state.alive)
         unstable = queries.unstable_prototypes(cards, options)
-        pairs = queries.redundant_pairs(
-            cards, state.params.prototypes, options, subject.trainer.rule.tells_kinds
-        )
-        pairs = [pair for pair in pairs if subject.advised.isdisjoint(map(self.names.get, pair))]
+        points, kinds = state.params.prototypes, subject.trainer.rule.tells_kinds
+        pairs = queries.redundant_pairs(cards, points, options, kinds)
+        pairs = [pair for pair in pairs if subject.context.advised.isdisjoint(map(self.names.get, pair))]
         entities = doubtful_entities(survey, len(subject.sample.profiles), options.action_threshold)
         return Items(
             step,
@@ -61,16 +61,16 @@ class DialogueState:
             tuple(entity for entity in entities if is_due(self.entities_asked, entity))[:top],
         )
 
-    def after(self, exchange: Exchange, advised: advice.Advised, before: UndoPoint) -> "DialogueState":
-        """The dialogue after one more exchange, whose reply gave the model `advised`."""
+    def after(self, exchange: Exchange, answered: Answered, before: UndoPoint) -> "DialogueState":
+        """The dialogue after one more exchange, whose reply gave the model `answered`."""
         query = exchange.query
         changes = [command for command in exchange.reply.commands if isinstance(command, Merge | Split)]
         changed = {slot for command in changes for slot in command}
         asked = {**self.slots_asked, **dict.fromkeys([*zip(query.prototypes), *query.pairs], query.step)}
         return dataclasses.replace(
             self,
-            votes=advised.votes,
-            names=advised.names,
+            votes=answered.votes,
+            names=answered.names,
             next_query=max(self.next_query, query.step + EXTRA_STEPS * bool(changes)),
             last_step=self.last_step + EXTRA_STEPS * len(changes),
             slots_asked={slots: step for slots, step in asked.items() if changed.isdisjoint(slots)},

@@ -3,20 +3,18 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from protorail_jax.core.arrays import Numeric
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.progress import Progress, Recorder, silent
-from protorail_jax.kitl import advice
-from protorail_jax.kitl.advice import Advised
 from protorail_jax.kitl.dialogue import Exchange, Source
 from protorail_jax.kitl.dialogue_state import DialogueState, UndoPoint
-from protorail_jax.kitl.query_building import HeldOut, HeldOutTrial, Items, Subject
+from protorail_jax.kitl.gates import Answered, Votes, gates_of, no_votes
+from protorail_jax.kitl.query_building import Context, HeldOutTrial, Subject
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.survey import sample_of
 from protorail_jax.learning.examples import Examples
@@ -34,24 +32,7 @@ class Coached(NamedTuple):
     gates: Gates  # leading axis S
     names: tuple[Mapping[int, str], ...]  # for each seed, by slot
     exchanges: tuple[Exchange, ...]  # without those that were undone
-    votes: tuple[advice.Votes, ...] = ()  # for each seed
-
-
-class Context(NamedTuple):
-    """What a command adds to the dialogue."""
-
-    held_out: HeldOut | None = None
-    entities: Mapping[str, int] = {}  # as in Query
-    standing: Numeric = 0.0  # [E] the votes of standing advice, which act on the actions
-    advised: frozenset[str] = frozenset()  # as in Query
-    names: Sequence[Mapping[int, str]] = ()  # that each seed's prototypes start with
-    # Gives a seed's next query from a log that is being replayed, in place of a newly chosen one.
-    logged: Callable[[int], Items | None] = lambda seed: None
-    # Set for a person, who always gets a first query. Called at the end; True takes the last answer back.
-    undoes_last: Callable[[Exchange], bool] | None = None
-
-
-ALONE = Context()
+    votes: tuple[Votes, ...] = ()  # for each seed
 
 
 def _with_seed(tree: TreeT, index: int, own: TreeT) -> TreeT:
@@ -70,7 +51,6 @@ class _Training:
     subject: Subject
     source: Source
     options: QueryOptions
-    context: Context
     progress: Progress
     record: Recorder | None
     dialogues: list[DialogueState]
@@ -78,7 +58,7 @@ class _Training:
     gates: Gates
 
     def __post_init__(self) -> None:
-        self.first_gates = self.gates
+        self.first_gates, self.context = self.gates, self.subject.context
         self.unanswered: dict[int, TrainState] = {}  # by step, of a training that gets no answers
 
     def train(self, until: list[int]) -> None:
@@ -102,27 +82,27 @@ class _Training:
             if dialogue.is_open(self.options) and step + stride >= dialogue.next_query:
                 self.ask(index)
 
-    def plain(self, index: int, step: int) -> Advised:
+    def plain(self, index: int, step: int) -> Answered:
+        """The model that this seed would have at `step` without any answers."""
         trainer, start = self.subject.trainer, self.unanswered[max(filter(step.__ge__, self.unanswered))]
         self.unanswered[step] = train_until(trainer, start, self.first_gates, step, self.subject.examples)
-        votes = advice.no_votes(trainer.slots, len(self.subject.sample.profiles))
-        return Advised(of_seed(self.unanswered[step], index), votes, {})
+        votes = no_votes(trainer.slots, len(self.subject.sample.profiles))
+        return Answered(of_seed(self.unanswered[step], index), votes, {})
 
     def put(self, index: int, dialogue: DialogueState, state: TrainState) -> None:
-        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), advice.gates_of(dialogue.votes))
+        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), gates_of(dialogue.votes))
         self.dialogues[index] = dialogue
         self.states, self.gates = _with_seed(self.states, index, state), _with_seed(self.gates, index, gates)
 
     def ask(self, index: int) -> None:
         subject, before = self.subject, UndoPoint(self.dialogues[index], of_seed(self.states, index))
         dialogue, state = before
-        advised, step = Advised(state, dialogue.votes, dialogue.names), int(state.step)
-        dialogue = self.dialogues[index] = dataclasses.replace(
-            dialogue, next_query=step + self.options.query_every
-        )
+        answered, step = Answered(state, dialogue.votes, dialogue.names), int(state.step)
+        dialogue = dataclasses.replace(dialogue, next_query=step + self.options.query_every)
+        self.dialogues[index] = dialogue
         if (logged := self.context.logged(dialogue.seed)) and logged.step > step:
             return
-        survey = subject.survey(advised, subject.examples, subject.sample)
+        survey = subject.survey(answered, subject.examples, subject.sample)
         if not np.isfinite(survey.action).all():  # diverged, which the caller reports
             self.dialogues[index] = dataclasses.replace(dialogue, closed=True)
             return
@@ -130,9 +110,9 @@ class _Training:
         is_opening = self.context.undoes_last is not None and not dialogue.exchanges
         if not (logged or is_opening or items.prototypes or items.pairs or items.entities):
             return
-        query = subject.query(dialogue.seed, len(dialogue.exchanges) + 1, items, advised, survey)
-        trial = HeldOutTrial(subject, query, advised, survey, functools.partial(self.plain, index, step))
-        if subject.held_out:
+        query = subject.query(dialogue.seed, len(dialogue.exchanges) + 1, items, answered, survey)
+        trial = HeldOutTrial(subject, query, answered, survey, functools.partial(self.plain, index, step))
+        if self.context.held_out:
             query = query._replace(trial=trial)
         started, reply = time.perf_counter(), self.source(query)
         if reply is None:
@@ -142,11 +122,9 @@ class _Training:
         else:
             # A trial holds a whole survey, so only a person's is kept.
             kept = query if self.context.undoes_last else trial.asked
-            exchange, advised = (
-                Exchange(kept, reply, time.perf_counter() - started),
-                trial.after(reply.commands),
-            )
-            self.put(index, dialogue.after(exchange, advised, before), advised.state)
+            exchange = Exchange(kept, reply, time.perf_counter() - started)
+            answered = trial.after(reply.commands)
+            self.put(index, dialogue.after(exchange, answered, before), answered.state)
 
     def reopened(self) -> bool:
         """Whether a person takes back the very last answer about a seed."""
@@ -172,7 +150,7 @@ def train_with_feedback(
     phase: np.ndarray | None = None,
     progress: Progress = silent,
     record: Recorder | None = None,
-    context: Context = ALONE,
+    context: Context = Context(),
 ) -> Coached:
     """Trains every seed, and on the way asks `source` for feedback and applies it. Call it outside `jit`.
 
@@ -193,17 +171,14 @@ def train_with_feedback(
     """
     if trainer.head != QUADRATIC:
         raise InputError("Feedback merges and splits the quadratic head's weights; leave out --head.")
-    sample, standing = sample_of(examples, phase), np.broadcast_to(context.standing, examples.size.shape[1:])
-    subject = Subject(
-        trainer, examples, sample, context.held_out, context.entities, standing, context.advised
-    )
-    votes = advice.no_votes(trainer.slots, examples.size.shape[1])
+    subject = Subject(trainer, examples, sample_of(examples, phase), context)
+    votes = no_votes(trainer.slots, examples.size.shape[1])
     first_query = max(round(options.query_after * trainer.steps), 1)
     dialogues = [
         DialogueState(seed, votes, context.names[index] if context.names else {}, first_query, trainer.steps)
         for index, seed in enumerate(seeds or range(len(states.step)))
     ]
-    training = _Training(subject, source, options, context, progress, record, dialogues, states, gates)
+    training = _Training(subject, source, options, progress, record, dialogues, states, gates)
     while any(dialogue.is_open(options) for dialogue in dialogues) or training.reopened():
         training.advance()
     training.train([dialogue.last_step for dialogue in dialogues])

@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from protorail_jax.core import votes
+from protorail_jax.core.arrays import Numeric
 from protorail_jax.kitl import survey
-from protorail_jax.kitl.advice import Advised
 from protorail_jax.kitl.dialogue import (
     ActionVote,
     Command,
     Estimate,
+    Exchange,
     Merge,
     Name,
     PairVote,
@@ -23,6 +24,7 @@ from protorail_jax.kitl.dialogue import (
     Split,
     VmVote,
 )
+from protorail_jax.kitl.gates import Answered
 from protorail_jax.kitl.regrouping import regroup
 from protorail_jax.kitl.survey import Sample, Survey
 from protorail_jax.learning.examples import Examples
@@ -50,6 +52,20 @@ class Items(NamedTuple):
     entities: tuple[int, ...]
 
 
+class Context(NamedTuple):
+    """What a command adds to the dialogue."""
+
+    held_out: HeldOut | None = None
+    entities: Mapping[str, int] = {}  # as in Query
+    standing: Numeric = 0.0  # [E] the votes of standing advice, which act on the actions
+    advised: frozenset[str] = frozenset()  # as in Query
+    names: Sequence[Mapping[int, str]] = ()  # that each seed's prototypes start with
+    # Gives a seed's next query from a log that is being replayed, in place of a newly chosen one.
+    logged: Callable[[int], Items | None] = lambda seed: None
+    # Set for a person, who always gets a first query. Called at the end; True takes the last answer back.
+    undoes_last: Callable[[Exchange], bool] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Subject:
     """The training that is being asked about: it builds the queries, and scores models on held-out data."""
@@ -57,70 +73,68 @@ class Subject:
     trainer: Trainer
     examples: Examples
     sample: Sample
-    held_out: HeldOut | None
-    entities: Mapping[str, int]
-    standing: np.ndarray  # [E] the votes of standing advice
-    advised: frozenset[str]
+    context: Context
 
-    def survey(self, advised: Advised, examples: Examples, sample: Sample) -> Survey:
+    def survey(self, answered: Answered, examples: Examples, sample: Sample) -> Survey:
         """Measures the model on `sample`, with the votes that change actions directly applied."""
-        measured = survey.survey_of(self.trainer, advised.state.params, advised.state.alive, examples, sample)
-        tally = self.standing[measured.entity]
+        state, given = answered.state, answered.votes
+        measured = survey.survey_of(self.trainer, state.params, state.alive, examples, sample)
+        tally = np.broadcast_to(self.context.standing, given.action.shape)[measured.entity]
         if self.trainer.rule.tells_kinds:
-            tally = (
-                tally + advised.votes.action[measured.entity] + advised.votes.prototype[measured.prototype]
-            )
+            tally = tally + given.action[measured.entity] + given.prototype[measured.prototype]
         action = np.minimum(sum(votes.applied(0.0, measured.action, tally)), 1)
         return measured._replace(action=action, shortfall=measured.shortfall + measured.action - action)
 
-    def carry_out(self, advised: Advised, command: Command, query: Query, measured: Survey) -> Advised:
+    def carry_out(self, answered: Answered, command: Command, query: Query, measured: Survey) -> Answered:
         """Applies one command of the answer to `query`."""
         match command:
             case PrototypeVote(slot, value):
-                return advised.voted("prototype", slot, value)
+                return answered.voted("prototype", slot, value)
             case PairVote(first, second, value):
-                return advised.voted("pair", ([first, second], [second, first]), value)
+                return answered.voted("pair", ([first, second], [second, first]), value)
             case ActionVote(position, value):
-                return advised.voted("action", query.actions[position].entity, value)
+                return answered.voted("action", query.actions[position].entity, value)
             case VmVote(vm, value) if query.entities[vm] >= 0:
-                return advised.voted("action", query.entities[vm], value)
+                return answered.voted("action", query.entities[vm], value)
             case Merge() | Split():
-                return regroup(advised, command, self.trainer, np.asarray(measured.embedding), self.examples)
+                return regroup(answered, command, self.trainer, np.asarray(measured.embedding), self.examples)
             case Name(slot, text):
-                return advised._replace(names={**advised.names, slot: text})
-        return advised
+                return answered._replace(names={**answered.names, slot: text})
+        return answered
 
-    def estimate(self, advised: Advised) -> Estimate:
-        assert self.held_out
-        examples = self.held_out.examples
-        measured = self.survey(advised, examples, survey.sample_of(examples, None))
+    def estimate(self, answered: Answered) -> Estimate:
+        """Scores a model on the held-out examples."""
+        assert self.context.held_out
+        examples, hosts = self.context.held_out
+        measured = self.survey(answered, examples, survey.sample_of(examples, None))
         lacking, needed = np.maximum(measured.shortfall, 0) @ measured.size, measured.expert @ measured.size
         batch = held_out_batch(self.trainer, examples, VALIDATION_EXAMPLES)
-        as_only_seed = jax.tree.map(lambda leaf: leaf[None], advised.state)
+        as_only_seed = jax.tree.map(lambda leaf: leaf[None], answered.state)
         return Estimate(
             loss=float(held_out_loss(self.trainer, as_only_seed, batch)[0]),
             explained=survey.explained(measured),
             uncovered=float(lacking / max(needed, 1e-9)),
-            hosts=float(np.average(measured.action, weights=measured.size) * self.held_out.hosts),
-            regrouped=advised.regrouped,
+            hosts=float(np.average(measured.action, weights=measured.size) * hosts),
+            regrouped=answered.regrouped,
         )
 
-    def query(self, seed: int, number: int, items: Items, advised: Advised, measured: Survey) -> Query:
-        cards = survey.prototype_cards(measured, self.sample, advised.state.alive)
+    def query(self, seed: int, number: int, items: Items, answered: Answered, measured: Survey) -> Query:
+        """The seed's query of this `number`, about those `items` that the model still has."""
+        cards = survey.prototype_cards(measured, self.sample, answered.state.alive)
         return Query(
             seed=seed,
             number=number,
-            step=int(advised.state.step),
+            step=int(answered.state.step),
             prototypes=tuple(slot for slot in items.prototypes if slot in cards),
             pairs=tuple(pair for pair in items.pairs if cards.keys() >= set(pair)),
             actions=tuple(survey.action_card(measured, self.sample, entity) for entity in items.entities),
-            cards={slot: card._replace(name=advised.names.get(slot, "")) for slot, card in cards.items()},
-            slots=len(advised.state.alive),
+            cards={slot: card._replace(name=answered.names.get(slot, "")) for slot, card in cards.items()},
+            slots=len(answered.state.alive),
             short=float(np.mean(measured.shortfall > 0)),
             kinds=self.trainer.rule.tells_kinds,
-            advised=self.advised,
+            advised=self.context.advised,
             votes_scale_use=isinstance(self.trainer.objective, HostLoss),
-            entities=self.entities,
+            entities=self.context.entities,
             profiles=self.sample.profiles,
         )
 
@@ -137,18 +151,18 @@ class HeldOutTrial:
 
     subject: Subject
     asked: Query
-    advised: Advised
+    answered: Answered
     measured: Survey
-    plain: Callable[[], Advised]  # the model without any answers, at this step
+    plain: Callable[[], Answered]  # the model without any answers, at this step
 
     def __post_init__(self) -> None:
         """A page shows the same results after every click."""
         vars(self).update({name: _remembered(getattr(self, name)) for name in ("after", "estimate", "query")})
         self.plain = functools.cache(self.plain)
 
-    def after(self, commands: tuple[Command, ...]) -> Advised:
+    def after(self, commands: tuple[Command, ...]) -> Answered:
         if not commands:
-            return self.advised
+            return self.answered
         earlier = self.after(commands[:-1])
         return self.subject.carry_out(earlier, commands[-1], self.asked, self.measured)
 
@@ -159,10 +173,10 @@ class HeldOutTrial:
         return self.subject.estimate(self.plain())
 
     def query(self, commands: tuple[Command, ...]) -> Query:
-        subject, asked, advised = self.subject, self.asked, self.after(commands)
+        subject, asked, answered = self.subject, self.asked, self.after(commands)
         entities = [card.entity for card in asked.actions]
         entities += [asked.entities[command.vm] for command in commands if isinstance(command, VmVote)]
         known = tuple(entity for entity in dict.fromkeys(entities) if entity >= 0)
-        measured = subject.survey(advised, subject.examples, subject.sample)
+        measured = subject.survey(answered, subject.examples, subject.sample)
         items = Items(asked.step, asked.prototypes, asked.pairs, known)
-        return subject.query(asked.seed, asked.number, items, advised, measured)
+        return subject.query(asked.seed, asked.number, items, answered, measured)

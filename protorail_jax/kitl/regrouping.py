@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.spatial.distance
 
-from protorail_jax.kitl.advice import Advised
 from protorail_jax.kitl.dialogue import Merge, Split
+from protorail_jax.kitl.gates import Answered
 from protorail_jax.learning import kinds
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.trainer import Trainer, TrainState
@@ -23,58 +24,51 @@ def _with(array: Any, index: Any, value: Any) -> np.ndarray:
 
 
 def _distances(embeddings: np.ndarray, state: TrainState) -> np.ndarray:
-    return np.stack(
-        [np.square(embeddings - own).sum(axis=1) for own in state.params.prototypes], 1, dtype=float
-    )
+    return scipy.spatial.distance.cdist(embeddings, state.params.prototypes, "sqeuclidean")
 
 
 def _nearest(embeddings: np.ndarray, state: TrainState) -> np.ndarray:
     return np.where(state.alive, _distances(embeddings, state), np.inf).argmin(axis=1)
 
 
-def _inheriting(advised: Advised, slot: int, parents: list[int], weights: np.ndarray) -> Advised:
+def _inheriting(answered: Answered, slot: int, parents: list[int], weights: np.ndarray) -> Answered:
     """`slot` becomes live, with the mean place of its `parents`, the sum of their votes, and head `weights`.
 
     It gets the mean of their Adam moments too, so that its first steps have a sane size.
     """
-    state, votes = advised.state, advised.votes
+    state, votes = answered.state, answered.votes
 
     def inherit(own: Any) -> Any:
         if not isinstance(own, Params):
             return own
-        points, head = (
-            _with(each, slot, each[parents].mean(axis=0)) for each in (own.prototypes, own.weights)
-        )
-        return own._replace(prototypes=points, weights=head)
+        by_slot = {"prototypes": own.prototypes, "weights": own.weights}
+        return own._replace(**{name: _with(x, slot, x[parents].mean(axis=0)) for name, x in by_slot.items()})
 
     state = jax.tree.map(inherit, state, is_leaf=lambda node: isinstance(node, Params))
     params = state.params._replace(weights=_with(state.params.weights, slot, weights))
     pair = np.array(votes.pair)
     pair[slot] = pair[:, slot] = _with(pair[parents].sum(axis=0), slot, 0)
-    return advised._replace(
-        state=state._replace(params=params, alive=_with(state.alive, slot, True)),
-        votes=votes._replace(
-            prototype=_with(votes.prototype, slot, votes.prototype[parents].sum()), pair=pair
-        ),
-    )
+    votes = votes._replace(prototype=_with(votes.prototype, slot, votes.prototype[parents].sum()), pair=pair)
+    state = state._replace(params=params, alive=_with(state.alive, slot, True))
+    return answered._replace(state=state, votes=votes)
 
 
-def _merged(advised: Advised, kept: int, gone: int) -> Advised:
+def _merged(answered: Answered, kept: int, gone: int) -> Answered:
     """The lower slot takes both, and the other is emptied."""
-    weights = advised.state.params.weights[[kept, gone]].sum(axis=0)
-    state, votes, names, regrouped = _inheriting(advised, kept, [kept, gone], weights)
+    weights = answered.state.params.weights[[kept, gone]].sum(axis=0)
+    state, votes, names, regrouped = _inheriting(answered, kept, [kept, gone], weights)
     alive = _with(state.alive, gone, False)
     votes = votes._replace(prototype=votes.prototype * alive, pair=votes.pair * np.outer(alive, alive))
     names = {kept if slot == gone else slot: names[slot] for slot in sorted(names, reverse=True)}
-    return Advised(state._replace(alive=alive), votes, dict(sorted(names.items())), regrouped)
+    return Answered(state._replace(alive=alive), votes, dict(sorted(names.items())), regrouped)
 
 
-def _split(advised: Advised, slot: int, new: int, trainer: Trainer, members: np.ndarray) -> Advised:
+def _split(answered: Answered, slot: int, new: int, trainer: Trainer, members: np.ndarray) -> Answered:
     """The `new` prototype has its parent's votes. It weighs 0, so no action changes."""
-    advised = _inheriting(advised, new, [slot], np.zeros(()))
-    points = advised.state.params.prototypes
+    answered = _inheriting(answered, new, [slot], np.zeros(()))
+    points = answered.state.params.prototypes
     halves = trainer.rule.halves(points[slot], members)
-    return advised._replace(state=advised.state.with_prototypes(_with(points, [slot, new], halves)))
+    return answered._replace(state=answered.state.with_prototypes(_with(points, [slot, new], halves)))
 
 
 def _keeping_the_policy(state: TrainState, before: TrainState, embeddings: np.ndarray) -> TrainState:
@@ -96,25 +90,25 @@ def _keeping_the_policy(state: TrainState, before: TrainState, embeddings: np.nd
 
 
 def regroup(
-    advised: Advised, command: Merge | Split, trainer: Trainer, embeddings: np.ndarray, examples: Examples
-) -> Advised:
+    answered: Answered, command: Merge | Split, trainer: Trainer, embeddings: np.ndarray, examples: Examples
+) -> Answered:
     """Merges or splits, and keeps the actions on the [N, M] `embeddings` as far as the head can.
 
     A kind is the VMs nearest to a centre, so a change to one can move them all. One that is then mostly of
     other VMs loses its name and its votes.
     """
-    before, was = advised.state, _nearest(embeddings, advised.state)
+    before, was = answered.state, _nearest(embeddings, answered.state)
     origin = np.arange(len(before.alive))  # of each slot's members, as the command means it
     if isinstance(command, Merge):
         origin[max(command)] = min(command)
-        advised = _merged(advised, *sorted(command))
+        answered = _merged(answered, *sorted(command))
     else:
         new, members = int(np.argmin(before.alive)), embeddings[was == command.slot]
         origin[new] = command.slot
         if not len(members):  # the nearest example stands in
             members = embeddings[[_distances(embeddings, before)[:, command.slot].argmin()]]
-        advised = _split(advised, command.slot, new, trainer, members)
-    state, votes, names, regrouped = advised
+        answered = _split(answered, command.slot, new, trainer, members)
+    state, votes, names, regrouped = answered
     state = state.with_prototypes(trainer.rule.settled(state.params.prototypes, state.alive, examples))
     state = _keeping_the_policy(state, before, embeddings)
     if trainer.rule.tells_kinds:
@@ -123,8 +117,6 @@ def regroup(
         changed = [slot for slot in np.unique(now).tolist() if moved[now == slot].mean() > 0.5]
         kept = {slot: name for slot, name in names.items() if slot not in changed}
         names = kinds.named(examples, state.params.prototypes, state.alive, kept)
-        votes, regrouped = (
-            votes._replace(prototype=_with(votes.prototype, changed, 0)),
-            regrouped + moved.mean(),
-        )
-    return Advised(state, votes, names, float(regrouped))
+        votes = votes._replace(prototype=_with(votes.prototype, changed, 0))
+        regrouped += moved.mean()
+    return Answered(state, votes, names, float(regrouped))

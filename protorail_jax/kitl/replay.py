@@ -3,15 +3,18 @@
 import collections
 import dataclasses
 import hashlib
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from protorail_jax.advice.table import Row
+from protorail_jax.advice.targets import rows_of
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import printable
 from protorail_jax.core.votes import Vote
-from protorail_jax.kitl import answers, standing
+from protorail_jax.kitl import answers
 from protorail_jax.kitl.dialogue import ActionVote, Labels, PairVote, PrototypeVote, Query, Reply
 from protorail_jax.kitl.log import Line
 from protorail_jax.kitl.query_building import Items
@@ -33,15 +36,14 @@ class Misfit(InputError):
 def not_undone(lines: Iterable[Line]) -> list[Line]:
     """An `undo` cancels the last answer about its model. Training went back too, so neither left a trace."""
     kept: list[Line] = []
+    model_of = operator.itemgetter("policy", "fold", "seed")
     for line in lines:
         if line.entry["answer"] != answers.UNDO:
             kept.append(line)
-            continue
-        model = [line.entry[field] for field in ("policy", "fold", "seed")]
-        own = [each for each in kept if [each.entry[field] for field in ("policy", "fold", "seed")] == model]
-        if not own:
+        elif own := [each for each in kept if model_of(each.entry) == model_of(line.entry)]:
+            kept.remove(own[-1])
+        else:
             raise Misfit(line, "it undoes nothing", "delete it")
-        kept.remove(own[-1])
     return kept
 
 
@@ -116,7 +118,7 @@ class Replay:
             raise Misfit(line, "training ended before its query", "raise --query_budget to the log's")
 
 
-def as_advice(lines: Iterable[Line], trace: Trace) -> tuple[tuple[standing.Row, ...], list[str]]:
+def as_advice(lines: Iterable[Line], trace: Trace) -> tuple[tuple[Row, ...], list[str]]:
     """Turns a log into a vote of 1 or -1 on each VM that still exists, and lists the answers left over."""
     tally, known, lost = collections.Counter[str](), {vm: row for row, vm in enumerate(trace.vm_ids)}, []
     for line in lines:
@@ -137,4 +139,4 @@ def as_advice(lines: Iterable[Line], trace: Trace) -> tuple[tuple[standing.Row, 
         lost += [f"{line.place}: {'; '.join(left)}"] * bool(left)
     # Not the sum: a log of several seeds repeats its votes, and one is strong already.
     votes = [Vote(1 if vote > 0 else -1, (known[vm],)) for vm, vote in tally.items() if vote and vm in known]
-    return standing.rows_of(votes, trace, "from a feedback log"), lost
+    return rows_of(votes, trace, "from a feedback log"), lost

@@ -8,21 +8,21 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from protorail_jax.advice.table import Row, save_rows
+from protorail_jax.advice.targets import rows_of
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.text import counted, printable
-from protorail_jax.kitl import answers, log, replay, standing
+from protorail_jax.kitl import answers, log, replay
 from protorail_jax.kitl.dialogue import Exchange, Labels, Merge, Person, Query, Reply, Source, Split, Undo
-from protorail_jax.kitl.loop import Context
+from protorail_jax.kitl.query_building import Context
 from protorail_jax.kitl.replay import Misfit, Replay, as_logged, asked, digest_of, not_undone, settings_of
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.kitl.terminal import Terminal
 from protorail_jax.kitl.vm_coach import VmCoach
-from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy, Trained, has_prototypes
 from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import ExpertOptions, QueryOptions, RiskOptions, SiteOptions
@@ -95,8 +95,8 @@ class Session:
         self.lines, self.writer = not_undone(lines), log.Writer(out / log.FILE_NAME, lines) if out else None
         self.policies = {name: as_logged(name, policy, self.lines) for name, policy in self.chosen.items()}
         self.unfit: tuple[list[log.Line], str] | None = None  # a released log that cannot replay, and why
-        self.carried: tuple[standing.Row, ...] = ()  # its votes
-        self.voted: tuple[standing.Row, ...] = ()  # about the last fold's first seed
+        self.carried: tuple[Row, ...] = ()  # its votes
+        self.voted: tuple[Row, ...] = ()  # about the last fold's first seed
         self.replies: list[Reply] = []
         if not self.policies and queries != QueryOptions():
             raise InputError("The flags for queries have no effect without --expert; add it.")
@@ -141,33 +141,27 @@ class Session:
                 if (seed := line.entry["seed"]) not in risk.seed_numbers:
                     raise Misfit(line, f"it is about seed {seed}", "use the log's --seeds and --seed")
         if self.person and (models := risk.seeds * self.folds * len(self.policies)) > 1:
-            most = self.queries.query_budget
-            _tell(
-                f"note: you will be asked about {models} models, up to {most} times each; `stop` ends that."
-            )
+            each = f"up to {self.queries.query_budget} times each"
+            _tell(f"note: you will be asked about {models} models, {each}; `stop` ends that.")
         return risk
 
-    def carried_over(self, trace: Trace, site: SiteOptions, ends: Sequence[int]) -> tuple[standing.Row, ...]:
+    def carried_over(self, trace: Trace, site: SiteOptions, ends: Sequence[int]) -> tuple[Row, ...]:
         """Checks the log against each fold's training hours. Returns any advice that stands in for it."""
-        digest = functools.cache(
-            lambda name, fold: digest_of(
-                self.policies[name].examples(trace.fleet.before(ends[fold]), Task(site))
-            )
-        )
+
+        @functools.cache
+        def digest(name: str, fold: int) -> str:
+            return digest_of(self.policies[name].examples(trace.fleet.before(ends[fold]), Task(site)))
+
+        remedy = "use the same command, --data, --until and --period_hours, or give --advice its votes"
         with self._else_carried_over():
             for line in self.lines:
                 if line.entry["data"] != digest(line.entry["policy"], line.entry["fold"]):
-                    remedy = (
-                        "use the same command, --data, --until and --period_hours, or give --advice its votes"
-                    )
                     raise Misfit(line, "it was made on other training data", remedy)
         if self.unfit:
             lines, reason = self.unfit
             self.carried, lost = replay.as_advice(lines, trace)
-            votes = counted(len(self.carried), "VM")
-            _tell(
-                f"warning: --feedback cannot be replayed, since {reason}. Its votes on {votes} become advice."
-            )
+            become = f"Its votes on {counted(len(self.carried), 'VM')} become advice."
+            _tell(f"warning: --feedback cannot be replayed, since {reason}. {become}")
             for text in lost:
                 _tell(f"warning: not carried over from {text}")
         return self.carried
@@ -179,16 +173,9 @@ class Session:
         coach = functools.partial(self._coach, name, trace, itertools.count())
         return cast(PolicyT, dataclasses.replace(self.policies[name], coach=coach))
 
-    def _coach(
-        self,
-        name: str,
-        trace: Trace,
-        folds: Iterator[int],
-        fresh: Trained,
-        examples: Examples,
-        past: Fleet,
-        task: Task,
-    ) -> Trained:
+    def _coach(self, name: str, trace: Trace, folds: Iterator[int], *training: Any) -> Trained:
+        """A Coach, once `attach` has bound the first three arguments."""
+        fresh, examples, past, task = training
         fold, data, labels = next(folds), digest_of(examples), _labels(trace, fresh.vms)
         entities = dict.fromkeys(trace.vm_ids, -1) | {vm: entity for entity, vm in enumerate(labels.vms)}
         lines = [line for line in self.lines if (line.entry["policy"], line.entry["fold"]) == (name, fold)]
@@ -234,13 +221,11 @@ class Session:
             raise
         logged.check_spent()
         self.replies += [exchange.reply for exchange in exchanges]
-        first = [exchange for exchange in exchanges if exchange.query.seed == task.seeds[0]]
-        self.voted = standing.rows_of(
-            trained.votes[0], trace, f"by {_who(exchange.reply for exchange in first)}"
-        )
+        by = _who(reply for query, reply, _ in exchanges if query.seed == task.seeds[0])
+        self.voted = rows_of(trained.votes[0], trace, f"by {by}")
         return trained
 
-    def finish(self, advice: tuple[standing.Row, ...]) -> list[str]:
+    def finish(self, advice: tuple[Row, ...]) -> list[str]:
         """Completes the log, and says who answered what. The run's `advice` is saved with any new votes."""
         if self.person:
             self.person.close()
@@ -255,6 +240,6 @@ class Session:
         tally = ", ".join(f"{what} {count}" for what, count in counts.items() if count or what == "queries")
         lines = [f"Feedback to {', '.join(self.policies)} by {by}: {tally}. Log: {self.writer.path}"]
         if self.carried or self.voted:
-            saved = standing.save(advice + self.voted, self.out)
+            saved = save_rows(advice + self.voted, self.out)
             lines.append(f"The votes, for --advice in a later training: {saved}")
         return lines

@@ -64,27 +64,16 @@ def sample_of(examples: Examples, phase: np.ndarray | None) -> Sample:
 def _measure(trainer: Trainer, params: Params, alive: Array, examples: Examples, times: Array) -> Survey:
     tables = examples.summary, examples.sequences, examples.signature
     outputs = assess(trainer.encoder, trainer.head, params, alive, *tables, times)
-    batch = take(
-        examples._replace(sequences=None),
-        *jnp.meshgrid(times, jnp.arange(examples.size.shape[1]), indexing="ij"),
-    )
-    distance = jnp.square(trainer.rule.place(outputs.embedding - params.prototypes[outputs.prototype])).sum(
-        axis=-1
-    )
+    grid = jnp.meshgrid(times, jnp.arange(examples.size.shape[1]), indexing="ij")
+    batch = take(examples._replace(sequences=None), *grid)
+    offset = trainer.rule.place(outputs.embedding - params.prototypes[outputs.prototype])
+    placed = outputs.embedding, outputs.prototype, jnp.square(offset).sum(axis=-1)
     shortfall = trainer.objective.shortfall(outputs.logit, batch)
-    return Survey(
-        batch.entity,
-        outputs.embedding,
-        outputs.prototype,
-        distance,
-        outputs.rate,
-        batch.target,
-        shortfall,
-        batch.size,
-    )
+    return Survey(batch.entity, *placed, outputs.rate, batch.target, shortfall, batch.size)
 
 
 def survey_of(trainer: Trainer, params: Params, alive: Array, examples: Examples, sample: Sample) -> Survey:
+    """Runs one seed's model on the `examples` at the sample's steps of time."""
     table = jax.device_get(_measure(trainer, params, alive, examples, sample.times))
     return Survey(*(field[table.size > 0] for field in table))
 
@@ -107,16 +96,10 @@ def _is_wasteful(survey: Survey) -> Array:
     return -survey.shortfall > np.minimum(survey.action, survey.expert)
 
 
-def _memberships(survey: Survey, entities: int, slots: int) -> np.ndarray:
-    """[E, K] how many of an entity's examples each prototype has."""
-    return np.bincount(survey.entity * slots + survey.prototype, minlength=entities * slots).reshape(
-        -1, slots
-    )
-
-
 def prototype_cards(survey: Survey, sample: Sample, alive: Array) -> dict[int, PrototypeCard]:
+    """A card for each slot that is `alive` [K]."""
     entities, slots = len(sample.profiles), len(alive)
-    counts = _memberships(survey, entities, slots)
+    counts = np.histogram2d(survey.entity, survey.prototype, (range(entities + 1), range(slots + 1)))[0]
     home = np.where(counts.any(axis=1), counts.argmax(axis=1), -1)
     closest_first = np.argsort(_mean_by(survey.entity, survey.distance, entities), kind="stable")
     distance, short, wasteful = (
@@ -160,9 +143,8 @@ def action_card(survey: Survey, sample: Sample, entity: int) -> ActionCard:
     fields = own.action, own.expert, action_entropy(own.action), own.shortfall > 0, _is_wasteful(own)
     action, expert, entropy, short, wasteful = (float(each.sum() / max(len(each), 1)) for each in fields)
     prototype, profile = int(np.bincount(own.prototype, minlength=1).argmax()), sample.profiles[entity]
-    return ActionCard(
-        entity, prototype, action, expert, entropy, short, wasteful, profile, np.stack(fields[:2])
-    )
+    by_time = np.stack(fields[:2])
+    return ActionCard(entity, prototype, action, expert, entropy, short, wasteful, profile, by_time)
 
 
 def explained(survey: Survey) -> float:

@@ -7,8 +7,8 @@ import numpy as np
 from protorail_jax.core.fleet import HOURS_PER_DAY, Fleet
 from protorail_jax.core.votes import MOST_VOTE, Vote, tally
 from protorail_jax.kitl.dialogue import ActionVote, Exchange, Source, VmVote
-from protorail_jax.kitl.loop import ALONE, Coached, Context, train_with_feedback
-from protorail_jax.kitl.query_building import HeldOut
+from protorail_jax.kitl.loop import Coached, train_with_feedback
+from protorail_jax.kitl.query_building import Context, HeldOut
 from protorail_jax.kitl.scripted import scripted
 from protorail_jax.learning import kinds, vm_examples
 from protorail_jax.learning.examples import Examples
@@ -73,7 +73,7 @@ class VmCoach:
     options: QueryOptions = dataclasses.field(default_factory=QueryOptions)
 
     def run(
-        self, fresh: Trained, examples: Examples, past: Fleet, task: Task, context: Context = ALONE
+        self, fresh: Trained, examples: Examples, past: Fleet, task: Task, context: Context = Context()
     ) -> tuple[Trained, tuple[Exchange, ...]]:
         context = context._replace(
             held_out=held_out_of(fresh, past, task),

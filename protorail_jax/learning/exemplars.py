@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from protorail_jax.core.arrays import Tree
@@ -33,31 +32,23 @@ def _hours_shown(past: Fleet, hours: np.ndarray) -> np.ndarray:
     return past.hours_seen(hours) - past.hours_seen(np.maximum(hours - WINDOW_HOURS, 0))
 
 
-def _nearest_examples(
-    policy: PrototypePolicy, parameters: Tree, past: Fleet, task: Task
-) -> dict[int, tuple[int, int]]:
-    """By slot, the VM and hour of Eq. 4's argmin."""
-    examples, vms, steps = (
-        policy.examples(past, task),
-        vm_examples.training_vms(past),
-        vm_examples.training_hours(past),
-    )
-    shown = _hours_shown(past, steps)[:, vms] * (np.asarray(examples.size) > 0)
+def _nearest_examples(policy: PrototypePolicy, parameters: Tree, past: Fleet, task: Task) -> Tree:
+    """The [K] VMs and [K] hours of Eq. 4's argmin."""
+    vms, hours = vm_examples.training_vms(past), vm_examples.training_hours(past)
+    examples, model = policy.examples(past, task), (params_of(parameters), parameters["alive"])
+    shown = _hours_shown(past, hours)[:, vms] * (np.asarray(examples.size) > 0)
     examples = examples._replace(size=examples.size * (shown >= _WHOLE * shown.max()))
-    nearest = jax.device_get(
-        inference.exemplars(policy.encoder, policy.head, params_of(parameters), parameters["alive"], examples)
-    )
-    return dict(enumerate(zip(vms[nearest.entity], steps[nearest.time], strict=True)))
+    time, entity = inference.exemplars(policy.encoder, policy.head, *model, examples)
+    return vms[entity], hours[time]
 
 
-def _typical_members(prototypes: np.ndarray, past: Fleet) -> dict[int, tuple[int, int]]:
-    """By slot, the present VM whose last week lies nearest to the kind."""
+def _typical_members(prototypes: np.ndarray, past: Fleet) -> Tree:
+    """The [K] present VMs whose last week lies nearest to each kind, and the [K] hours at which it ends."""
     vms, end = vm_examples.training_vms(past), past.observed_hours()[-1:]
     points = vm_examples.summaries(past.select(vms), np.repeat(end, 2))[1][0]  # as compiled for training
     shown = _hours_shown(past, end)[0, vms] * past.live[vms, end[0]]
     whole = shown >= _WHOLE * shown.max()
-    nearest = kinds.nearest_centre(prototypes, points[whole])
-    return {slot: (vm, end[0]) for slot, vm in enumerate(vms[whole][nearest])}
+    return vms[whole][kinds.nearest_centre(prototypes, points[whole])], np.repeat(end, len(prototypes))
 
 
 def prototypes_of(
@@ -65,20 +56,15 @@ def prototypes_of(
 ) -> tuple[Prototype, ...]:
     """One seed's live prototypes, with exemplars from the trace that it was trained on."""
     past = trace.fleet
-    chosen = (
-        _typical_members(np.asarray(policy.rule.place(parameters["prototypes"])), past)
-        if policy.rule.tells_kinds
-        else _nearest_examples(policy, parameters, past, task)
-    )
+    if policy.rule.tells_kinds:
+        vms, hours = _typical_members(np.asarray(policy.rule.place(parameters["prototypes"])), past)
+    else:
+        vms, hours = _nearest_examples(policy, parameters, past, task)
 
     def prototype(slot: int) -> Prototype:
-        vm, hour = chosen[slot]
-        week = [
-            round(float(past.cpu[vm, t]), 4) if t >= 0 and past.live[vm, t] else None
-            for t in range(hour - WINDOW_HOURS, hour)
-        ]
-        return Prototype(
-            slot, names.get(slot, f"P{slot}"), trace.vm_ids[vm], f"{trace.timestamps(hour)}Z", week
-        )
+        vm, week = vms[slot], range(hours[slot] - WINDOW_HOURS, hours[slot])
+        peaks = [round(float(past.cpu[vm, t]), 4) if t >= 0 and past.live[vm, t] else None for t in week]
+        until = f"{trace.timestamps(hours[slot])}Z"
+        return Prototype(slot, names.get(slot, f"P{slot}"), trace.vm_ids[vm], until, peaks)
 
     return tuple(map(prototype, np.flatnonzero(parameters["alive"]).tolist()))

@@ -1,8 +1,7 @@
 """A trained model over whole tables of examples, and over the hours of a fleet."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,9 @@ import numpy as np
 from protorail_jax.core.arrays import Array, Tree
 from protorail_jax.core.devices import EFFORTS, jit_small_steps
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.core.history import History, Present, map_history
 from protorail_jax.core.memo import Memo
 from protorail_jax.learning.examples import Examples, UsageSequences
-from protorail_jax.learning.vm_examples import summaries
-from protorail_jax.model import features
+from protorail_jax.learning.vm_examples import sequences_of, summaries
 from protorail_jax.model.encoders import Encoder, Observation
 from protorail_jax.model.heads import Head
 from protorail_jax.model.prototypes import Outputs, Params, forward, params_of
@@ -23,14 +20,8 @@ from protorail_jax.model.prototypes import Outputs, Params, forward, params_of
 TreeT = TypeVar("TreeT")
 
 
-class Exemplars(NamedTuple):
-    """[K] each: the real example that lies nearest to each prototype."""
-
-    time: Array
-    entity: Array
-
-
 def of_seed(tree: TreeT, index: int) -> TreeT:
+    """One seed's part of a `tree` whose arrays have a leading seed axis, on the host."""
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
 
 
@@ -57,46 +48,29 @@ def assess(
 
 
 @jit_small_steps(static=("encoder", "head"))
-def exemplars(encoder: Encoder, head: Head, params: Params, alive: Array, examples: Examples) -> Exemplars:
-    """Eq. 4's argmin over all the data, for one seed."""
+def exemplars(encoder: Encoder, head: Head, params: Params, alive: Array, examples: Examples) -> Tree:
+    """Eq. 4's argmin for one seed: the [K] time and [K] entity of the example nearest to each prototype."""
     tables = examples.summary, examples.sequences, examples.signature
     distances = assess(encoder, head, params, alive, *tables).distances
     distances = jnp.where(examples.size[..., None] > 0, distances, jnp.inf)
-    return Exemplars(*jnp.divmod(distances.reshape(-1, len(alive)).argmin(axis=0), examples.size.shape[1]))
+    return jnp.divmod(distances.reshape(-1, len(alive)).argmin(axis=0), examples.size.shape[1])
 
 
+@jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["moderate"])
 def explain_observed(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Outputs:
     """[S, V] for one hour's features, and `parameters` with a leading seed axis."""
     return jax.vmap(lambda own: forward(encoder, head, params_of(own), own["alive"], observation))(parameters)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Explain:
-    """Equal parts give equal functions, and so share their compiled code."""
-
-    encoder: Encoder
-    head: Head
-
-    def __call__(self, parameters: Tree, history: History, present: Present) -> Outputs:
-        return explain_observed(self.encoder, self.head, parameters, features.observe(history, present))
-
-
-_explain_hour = jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["moderate"])(
-    explain_observed
-)
-
-
 def explained_hours(
     encoder: Encoder, head: Head, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None
 ) -> Iterator[Outputs]:
-    """[S, V] for each hour. All encoders that read no sequence share the features and their program."""
-    if encoder.reads_sequence:
-        by_hour = map_history(_Explain(encoder, head), parameters, fleet, hours, features.WINDOW_HOURS)
-        yield from map(Outputs._make, zip(*by_hour, strict=True))
-        return
-    parameters = jax.device_put(parameters)
-    for summary, signature in zip(*summaries(fleet, hours, memo), strict=True):
-        yield _explain_hour(encoder, head, parameters, Observation(summary, None, signature))
+    """[S, V] for each of the `hours`. With a `memo`, all models share the work on the features."""
+    parameters, vms = jax.device_put(parameters), np.arange(len(fleet.live))
+    sequences = jax.device_put(sequences_of(fleet, hours)) if encoder.reads_sequence else None
+    for time, (summary, signature) in enumerate(zip(*summaries(fleet, hours, memo), strict=True)):
+        sequence = sequences and jax.jit(UsageSequences.gather)(sequences, np.full_like(vms, time), vms)
+        yield explain_observed(encoder, head, parameters, Observation(summary, sequence, signature))
 
 
 def explain(

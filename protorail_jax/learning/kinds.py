@@ -87,9 +87,7 @@ def name_of(seen: signature.Behaviour, in_step: float) -> str:
     if seen.median > 0.7:
         return "saturated"
     if seen.rhythm > 0.3:
-        return (
-            "office hours" if 8 <= seen.peak_hour < 17 else "evenings" if seen.peak_hour >= 17 else "nights"
-        )
+        return "nights" if seen.peak_hour < 8 else "office hours" if seen.peak_hour < 17 else "evenings"
     if seen.p95 > max(3 * seen.median, 0.2):
         return "bursts together" if in_step > 0.2 else "bursts alone"
     return "light" if seen.mean < 0.12 else "steady" if seen.mean < 0.35 else "busy"

@@ -137,10 +137,8 @@ class PrototypePolicy(Policy):
         return own_files.chosen(self.objective or self.resolved.loss, by_name, objectives.Objective, "loss")
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(part, str | None)
-            for part in (self.options.encoder, self.options.head, self.options.loss)
-        ):
+        parts = self.options.encoder, self.options.head, self.options.loss
+        if not all(isinstance(part, str | None) for part in parts):
             self.trainer(Task())  # refuses a user's part of the wrong kind before any work is done
 
     @property

@@ -88,10 +88,8 @@ class FixedKinds(FreePrototypes):
 
     def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """The centres of a 2-means. The old prototype takes the larger half."""
-        points, both = (
-            members[:: len(members) // _MOST_POINTS + 1, : signature.SIZE],
-            np.stack([prototype] * 2),
-        )
+        points, both = self.place(members[:: len(members) // _MOST_POINTS + 1]), np.stack([prototype] * 2)
+        points = np.asarray(points)
         centres = kinds.k_means(points, 2)
         both[:, : signature.SIZE] = centres[np.argsort(-np.bincount(kinds.nearest_centre(points, centres)))]
         return both

@@ -115,13 +115,11 @@ class Trainer:
         embeddings, variables = self.encoder.init_with_output(encoder_key, batch.observation)
         alive = jnp.arange(self.slots) < self.prototypes
         points = self.rule.at_start(_spread_out(embeddings, prototype_key, self.slots))
-        params = Params(
-            variables, points, self.head.init(weight_key, embeddings.shape[1], alive), jnp.zeros(())
-        )
+        weights = self.head.init(weight_key, embeddings.shape[1], alive)
+        params = Params(variables, points, weights, jnp.zeros(()))
         offset = prototypes.outputs_of(params, alive, embeddings, self.head).logit.mean()
-        params = params._replace(
-            bias=jax.scipy.special.logit(jnp.clip(batch.target.mean(), 0.02, 0.98)) - offset
-        )
+        mean_logit = jax.scipy.special.logit(jnp.clip(batch.target.mean(), 0.02, 0.98))
+        params = params._replace(bias=mean_logit - offset)
         objective = self.objective.init(objective_key, batch)
         return TrainState(
             params, alive, _ADAM.init(params), objective, jnp.int32(0), jax.random.key_data(key)
@@ -282,7 +280,7 @@ class Stretch(NamedTuple):
 
 
 def next_milestone(trainer: Trainer, step: np.ndarray) -> np.ndarray:
-    """Where a stretch ends at the latest. The end of the schedule is one too."""
+    """[S] the next step after each `step` at which a Recorder validates and saves."""
     apart = CHUNK_STEPS * -(-trainer.steps // (CHUNK_STEPS * _MILESTONES))
     after = (step // apart + 1) * apart
     return np.where(step < trainer.steps, np.minimum(after, trainer.steps), after)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from protorail_jax.advice.targets import on_members
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.votes import Vote
 from protorail_jax.learning import kinds
@@ -22,11 +23,10 @@ def on_vms(votes: Sequence[Vote], trace: Trace) -> tuple[tuple[Vote, ...], list[
     behaviours = map(behaviour_of, summaries(trace.fleet, np.array([hours - 1]))[1][0])
     names = [{kinds.name_of(each, in_step) for in_step in (0, 1)} for each in behaviours]
 
-    def with_members(vote: Vote) -> Vote:
-        name = re.sub(r" \d+$", "", vote.kind)  # a model numbers the kinds that earn one name
-        return vote._replace(vms=vote.vms or tuple(vm for vm, own in enumerate(names) if name in own))
+    def members_of(kind: str) -> np.ndarray:
+        name = re.sub(r" \d+$", "", kind)  # a model numbers the kinds that earn one name
+        return np.array([name in own for own in names])
 
-    votes = list(map(with_members, votes))
     text = "The advice names {!r}, which is no VM, service or pattern, nor a kind that a VM here behaves as."
-    lost = [Notice(text.format(vote.kind), "unmatched_pin") for vote in votes if not vote.vms]
-    return tuple(vote._replace(kind="") for vote in votes), lost
+    lost = [vote.kind for vote in votes if vote.kind and not members_of(vote.kind).any()]
+    return on_members(votes, members_of), [Notice(text.format(kind), "unmatched_pin") for kind in lost]

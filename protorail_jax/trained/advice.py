@@ -2,10 +2,7 @@
 
 import dataclasses
 
-import numpy as np
-
-from protorail_jax.core.votes import Vote
-from protorail_jax.kitl import standing
+from protorail_jax.advice.targets import lost_targets, on_members, votes_of
 from protorail_jax.learning import kinds
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.telemetry.trace import Trace
@@ -15,15 +12,10 @@ from protorail_jax.trained.next_period import next_period
 
 def advised_on(model: Model, trace: Trace) -> tuple[Model, list[str]]:
     """With its `votes` on this trace's VMs, and a warning for each target that is gone."""
-    votes, slots = standing.votes_of(model.advice, trace), {each.name: each.slot for each in model.prototypes}
-    gone = standing.unmatched([vote for vote in votes if vote.stop > trace.fleet.live.shape[1]], slots)
+    votes, slots = votes_of(model.advice, trace), {each.name: each.slot for each in model.prototypes}
+    gone = lost_targets([vote for vote in votes if vote.stop > trace.fleet.live.shape[1]], slots)
     if any(vote.kind in slots for vote in votes) and (explained := next_period(model, trace.fleet).explained):
-
-        def on_members(vote: Vote) -> Vote:
-            members = np.flatnonzero(explained.prototype == slots.get(vote.kind, -1))
-            return vote._replace(vms=(*vote.vms, *members.tolist()), kind="")
-
-        votes = tuple(map(on_members, votes))
+        votes = on_members(votes, lambda kind: explained.prototype == slots.get(kind, -1))
     return dataclasses.replace(model, votes=votes), gone
 
 

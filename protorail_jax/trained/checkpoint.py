@@ -20,10 +20,10 @@ import jax
 import numpy as np
 
 from protorail_jax import __version__
+from protorail_jax.advice.table import Row
 from protorail_jax.core import files, interrupts, own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.kitl.standing import Row
 from protorail_jax.learning.exemplars import Prototype
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model import features

@@ -15,9 +15,7 @@ from protorail_jax.core import files
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.history import History, Present, history_of
-from protorail_jax.core.votes import Vote
 from protorail_jax.evaluation.advised import advised
-from protorail_jax.kitl import standing
 from protorail_jax.learning.inference import explain_observed
 from protorail_jax.learning.prototype_policy import has_prototypes
 from protorail_jax.model import features
@@ -82,12 +80,10 @@ def _tally(model: Model, history: History, present: Present, named: Array, hour:
         observation = features.observe(history.last(policy.history_hours), present)
         nearest = explain_observed(policy.encoder, policy.head, model.as_only_seed, observation).prototype[0]
     for index, row in enumerate(model.advice):
-        target, kind = named[:, index], row.target.removeprefix(standing.KIND).strip()
-        if kind in slots:
-            target = jnp.where(target.any(), target, nearest == slots[kind])
-        start, stop = standing.hours_of(row, np.datetime64(0, "h"))
-        in_force = Vote(row.vote, start=start, stop=stop).in_force(hour, model.site.period_hours)
-        total += row.vote * (target & in_force)
+        target, vote = named[:, index], row.as_vote(np.datetime64(0, "h"))
+        if vote.kind in slots:
+            target = jnp.where(target.any(), target, nearest == slots[vote.kind])
+        total += row.vote * (target & vote.in_force(hour, model.site.period_hours))
     return total
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from protorail_jax.advice.table import Row
+from protorail_jax.advice.targets import rows_of
 from protorail_jax.core.arrays import Tree
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import percent
@@ -15,7 +17,6 @@ from protorail_jax.core.votes import Vote
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import Calibrated, task_of
 from protorail_jax.evaluation.policy_wrappers import unwrapped
-from protorail_jax.kitl import standing
 from protorail_jax.learning.exemplars import Prototype, prototypes_of
 from protorail_jax.learning.inference import of_seed
 from protorail_jax.learning.prototype_policy import Trained, has_prototypes
@@ -61,7 +62,7 @@ class Model:
     prototypes: tuple[Prototype, ...]  # none for a policy without them
     reference: drift.Reference
     origin: Origin
-    advice: tuple[standing.Row, ...] = ()
+    advice: tuple[Row, ...] = ()
     # `advice` on the VMs of the data in hand, once `advised_on` has seen it.
     votes: tuple[Vote, ...] = ()
     platform: str | None = None  # if one was named, `site` holds its terms or the user's word on them
@@ -164,7 +165,7 @@ def model_of(
     site: SiteOptions,
     risk: RiskOptions,
     until: int | None = None,
-    advice: tuple[standing.Row, ...] = (),
+    advice: tuple[Row, ...] = (),
     index: int = 0,  # among the seeds
 ) -> Model:
     """One seed of a calibrated policy. It has seen the trace's hours before `until`, by default all."""
@@ -178,7 +179,7 @@ def model_of(
         )
     state = unwrapped(policy, calibrated.state)[1]
     if isinstance(state, Trained) and state.advice:
-        advice += standing.rows_of(state.advice[index], trace, "from the dialogue")
+        advice += rows_of(state.advice[index], trace, "from the dialogue")
     return Model(
         name=name,
         policy=policy,

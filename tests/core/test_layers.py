@@ -14,7 +14,7 @@ LAYERS = [
     "settings",
     "policy",
     "model simulator telemetry",
-    "learning planner",
+    "learning planner advice",
     "kitl baselines",
     "evaluation airline",
     "trained planning report",

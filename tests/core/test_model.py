@@ -175,4 +175,4 @@ def test_a_seed_trains_alike_alone_or_among_others_and_its_exemplars_are_the_nea
     )
     best = np.asarray(prototypes.squared_distances(embeddings, params.prototypes)).argmin(axis=0)
     found = inference.exemplars(trainer.encoder, trainer.head, *models[0], examples)
-    assert (list(found.time), list(found.entity)) == (list(time[best]), list(entity[best]))
+    assert np.array_equal(found, (time[best], entity[best]))

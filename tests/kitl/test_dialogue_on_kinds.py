@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.kitl import effects, standing
+from protorail_jax.advice.table import Row, save_rows
+from protorail_jax.kitl import effects
 from protorail_jax.kitl.answers import BadAnswer, parse, text_of
 from protorail_jax.kitl.dialogue import Merge, Reply
 from protorail_jax.model import signature
@@ -97,7 +98,7 @@ def test_no_merge_regroups_a_kind_that_advice_names(plain):
 
 def test_standing_advice_shows_in_the_dialogue_and_keeps_its_kind(plain, tmp_path):
     kind = plain[1].cards[0].name
-    standing.write(tmp_path / "given.csv", [standing.Row(kind, -1)])
+    (tmp_path / "given.csv").write_text(f"target,vote\n{kind},-1\n")
     _, query = asked(f"{VM} = -1", advice=tmp_path / "given.csv", out=tmp_path)
     assert list(pd.read_csv(tmp_path / "advice.csv")["target"]) == [kind, VM]
     assert (
@@ -110,6 +111,6 @@ def test_standing_advice_shows_in_the_dialogue_and_keeps_its_kind(plain, tmp_pat
 
 def test_saved_advice_never_replaces_a_file_that_differs(tmp_path):
     (tmp_path / "advice.csv").write_text("target,vote\nmine,-1\n")
-    saved = [standing.save([standing.Row(vm, -1)], tmp_path).name for vm in ("a", "b", "a")]
+    saved = [save_rows([Row(vm, -1)], tmp_path).name for vm in ("a", "b", "a")]
     assert saved == ["advice.1.csv", "advice.2.csv", "advice.1.csv"]
     assert "mine" in (tmp_path / "advice.csv").read_text()

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.kitl.standing import Row
+from protorail_jax.advice.table import Row
 from protorail_jax.learning import examples_of, kinds
 from protorail_jax.model import signature
 

@@ -8,10 +8,10 @@ import pytest
 import scipy.special
 from sklearn.metrics import adjusted_rand_score
 
-from protorail_jax.kitl import advice
 from protorail_jax.kitl.answers import parse
 from protorail_jax.kitl.dialogue import Merge, Reply, Split
 from protorail_jax.kitl.dialogue_state import EXTRA_STEPS
+from protorail_jax.kitl.gates import Answered, gates_of, no_votes
 from protorail_jax.kitl.loop import train_with_feedback
 from protorail_jax.kitl.query_building import Subject
 from protorail_jax.kitl.regrouping import regroup
@@ -65,9 +65,9 @@ def ours():
 
 
 @pytest.fixture
-def advised(paper):
-    votes = advice.no_votes(paper.trainer.slots, paper.examples.size.shape[1])
-    return advice.Advised(of_seed(paper.plain, 0), votes, {})
+def answered(paper):
+    votes = no_votes(paper.trainer.slots, paper.examples.size.shape[1])
+    return Answered(of_seed(paper.plain, 0), votes, {})
 
 
 def saying(*texts, seed=0):
@@ -94,7 +94,7 @@ class Reference:
         )
         self.terms = lambda votes: np.array(
             jax.jit(gated_loss, static_argnums=1)(
-                state.params, setup.trainer, state, self.batch, advice.gates_of(votes)
+                state.params, setup.trainer, state, self.batch, gates_of(votes)
             )[1][0]
         )
         embeddings = np.asarray(prototypes.embed(setup.trainer.encoder, state.params, self.batch.observation))
@@ -113,9 +113,9 @@ class Reference:
         self.imitation = -(target * np.log(rate) + (1 - target) * np.log(1 - rate)) / len(rate)
 
 
-def test_no_votes_give_equation_8_and_a_vote_scales_only_its_own_summand(paper, advised, query):
-    plain = Reference(paper, advised.state)
-    neutral = plain.terms(advised.votes)
+def test_no_votes_give_equation_8_and_a_vote_scales_only_its_own_summand(paper, answered, query):
+    plain = Reference(paper, answered.state)
+    neutral = plain.terms(answered.votes)
     sums = [sum(plain.representative.values()), sum(plain.diversity.values())]
     np.testing.assert_allclose(neutral, [*sums, plain.interpretable.sum(), plain.imitation.sum()], rtol=1e-4)
 
@@ -127,7 +127,7 @@ def test_no_votes_give_equation_8_and_a_vote_scales_only_its_own_summand(paper, 
         "4,1 = 1": [0, up * plain.diversity[1, 4], 0, 0],
         "a1 = -1": [0, 0, 0, down * of_entity],
     }.items():
-        voted = Subject.carry_out(None, advised, *parse(text, query), query, None)
+        voted = Subject.carry_out(None, answered, *parse(text, query), query, None)
         np.testing.assert_allclose(plain.terms(voted.votes) - neutral, change, rtol=2e-3, err_msg=text)
 
 
@@ -165,12 +165,12 @@ def test_votes_merges_and_splits_compile_nothing(paper):
     assert any("compile" in name for name in events)  # the listener does hear one
 
 
-def test_a_merge_takes_the_mean_and_carries_the_rest_along(paper, advised):
-    before, measured = advised.state, paper.survey(advised.state)
-    advised.votes.prototype[[1, 4]] = -1, -2
-    advised.votes.pair[[1, 4, 4, 2], [4, 1, 2, 4]] = 1
+def test_a_merge_takes_the_mean_and_carries_the_rest_along(paper, answered):
+    before, measured = answered.state, paper.survey(answered.state)
+    answered.votes.prototype[[1, 4]] = -1, -2
+    answered.votes.pair[[1, 4, 4, 2], [4, 1, 2, 4]] = 1
     state, votes, names, _ = regroup(
-        advised._replace(names={4: "web"}), Merge(4, 1), paper.trainer, measured.embedding, paper.examples
+        answered._replace(names={4: "web"}), Merge(4, 1), paper.trainer, measured.embedding, paper.examples
     )
     assert np.flatnonzero(state.alive).tolist() == [0, 1, 2, 3, 5]
     np.testing.assert_allclose(state.params.prototypes[1], before.params.prototypes[[1, 4]].mean(axis=0))
@@ -186,11 +186,11 @@ def test_a_merge_takes_the_mean_and_carries_the_rest_along(paper, advised):
     assert refitted < naive
 
 
-def test_a_split_starts_on_the_farthest_member_and_changes_no_action(paper, advised):
-    measured = paper.survey(advised.state)
+def test_a_split_starts_on_the_farthest_member_and_changes_no_action(paper, answered):
+    measured = paper.survey(answered.state)
     slot = int(np.bincount(measured.prototype).argmax())
-    advised.votes.prototype[slot] = -1
-    state, votes, *_ = regroup(advised, Split(slot), paper.trainer, measured.embedding, paper.examples)
+    answered.votes.prototype[slot] = -1
+    state, votes, *_ = regroup(answered, Split(slot), paper.trainer, measured.embedding, paper.examples)
     farthest = np.where(measured.prototype == slot, measured.distance, 0).argmax()
     assert state.alive.sum() == 7 and votes.prototype[6] == -1
     np.testing.assert_array_equal(state.params.prototypes[6], measured.embedding[farthest])

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import protorail_jax as pr
-from protorail_jax.kitl.standing import Row
+from protorail_jax.advice.table import Row
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from protorail_jax.airline import features
@@ -111,14 +110,14 @@ def protorail(domain: Domain, *, trainer: Trainer, queries: QueryOptions | None 
         assess(trainer.encoder, trainer.head, *model, domain.summary, domain.sequences) for model in models
     ]
     params, alive = models[0]
-    closest = jax.device_get(exemplars(trainer.encoder, trainer.head, params, alive, domain.problem.examples))
+    time, entity = exemplars(trainer.encoder, trainer.head, params, alive, domain.problem.examples)
     steps = np.flatnonzero(domain.split.training.any(axis=1))
     asked = [exchange.query.seed for exchange in trained.exchanges]
     prototypes = Prototypes(
         alive=np.asarray(trained.states.alive).sum(axis=1),
         queries=np.array([asked.count(seed) for seed in domain.seeds]),
         nearest=np.asarray(assessed[0].prototype),
-        exemplars={k: (steps[closest.time[k]], closest.entity[k]) for k in np.flatnonzero(alive).tolist()},
+        exemplars={k: (steps[time[k]], int(entity[k])) for k in np.flatnonzero(alive).tolist()},
     )
     return Decisions(np.stack([own.rate for own in assessed]), prototypes)
 

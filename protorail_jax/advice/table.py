@@ -1,11 +1,11 @@
-"""Standing advice: a table of votes on VMs, services and kinds, which outlives a training."""
+"""Reads and writes the table of advice: votes on VMs, services and kinds, which outlive a training."""
 
 import difflib
 import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +15,12 @@ import pyarrow as pa
 
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.patterns import matching
 from protorail_jax.core.votes import MOST_VOTE, Vote
 from protorail_jax.telemetry.inventory import read_advice
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.samples import Reading
 from protorail_jax.telemetry.sheets import Column
 from protorail_jax.telemetry.times import Times
-from protorail_jax.telemetry.trace import Trace
 
 FILE_NAME = "advice.csv"
 KIND, VM = "kind:", "vm:"  # before a target whose name means something else too
@@ -44,6 +42,16 @@ class Row(NamedTuple):
     note: str = ""
     start: str = ""  # UTC, as 2026-03-30T00:00:00Z; "" for no limit
     stop: str = ""
+
+    def as_vote(self, origin: np.datetime64) -> Vote:
+        """The vote with its dates as hours since `origin`, and its target taken for a kind."""
+
+        def hour(moment: str, otherwise: float) -> float:
+            since = np.datetime64(moment.removesuffix("Z"), "s") - origin
+            return float(since / np.timedelta64(1, "h")) if moment else otherwise
+
+        kind = self.target.removeprefix(KIND).strip()
+        return Vote(self.vote, (), kind, hour(self.start, -math.inf), hour(self.stop, math.inf))
 
 
 def _column(texts: pd.Series, path: str) -> Column:
@@ -88,8 +96,8 @@ def _with_dates(table: pd.DataFrame, path: str) -> pd.DataFrame:
     return table
 
 
-def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row, ...]:
-    """`options` say how dates are written."""
+def read_rows(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row, ...]:
+    """The rows of the table at `path`, or none without one. `options` say how its dates are written."""
     if not path:
         return ()
     table, path = read_advice(path), str(path)
@@ -100,7 +108,7 @@ def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row
     votes = pd.to_numeric(written.str.removeprefix("'"), errors="coerce").to_numpy(float)
     wanted = f"is no vote; give down, up, or a number from -{MOST_VOTE} to {MOST_VOTE}."
     _column(table["vote"], path).refuse(~(np.abs(votes) <= MOST_VOTE), wanted)
-    targets = table["target"].str.replace(r"^'(?=[-+=@])", "", regex=True)  # as `write` guards a formula
+    targets = table["target"].str.replace(r"^'(?=[-+=@])", "", regex=True)  # as `write_csv` guards a formula
     starts, stops = (_moments(table[name], path, options, name == "until") for name in _COLUMNS[3:])
     rows = tuple(map(Row._make, zip(targets, votes.tolist(), table["note"], starts, stops, strict=True)))
     for row in rows:
@@ -109,79 +117,14 @@ def read(path: str | os.PathLike[str] | None, options: DataOptions) -> tuple[Row
     return rows
 
 
-def write(path: Path, rows: Sequence[Row]) -> None:
-    files.write_csv(path, pd.DataFrame(rows, columns=_COLUMNS))
-
-
-def save(rows: Sequence[Row], folder: Path) -> Path:
+def save_rows(rows: Sequence[Row], folder: Path) -> Path:
     """Writes advice.csv, or advice.1.csv and so on if a different file has that name. Returns the path."""
     numbered = (f"advice.{number}.csv" for number in itertools.count(1))
     with files.draft_in(folder) as draft:
-        write(draft / FILE_NAME, rows)
+        files.write_csv(draft / FILE_NAME, pd.DataFrame(rows, columns=_COLUMNS))
         content = (draft / FILE_NAME).read_bytes()
         paths = (folder / name for name in itertools.chain([FILE_NAME], numbered))
         path = next(
             own for own in paths if not own.exists() or (own.is_file() and own.read_bytes() == content)
         )
         return (draft / FILE_NAME).replace(path)
-
-
-def _vms(target: str, trace: Trace) -> tuple[int, ...]:
-    """A VM's id is no pattern. Replicas share one rate, so each stands for all of its container's."""
-    names = [trace.container_of.get(vm_id, vm_id) for vm_id in trace.vm_ids]
-    only_vm = target.startswith(VM) and target not in names
-    target = target.removeprefix(VM).strip() if only_vm else target
-    target = target if only_vm and target in names else trace.listed_as.get(target, target)
-    target = trace.container_of.get(target, target)
-    found = np.array([name == target for name in names]) if target in names else matching(target, names)
-    if not only_vm:
-        found |= np.append(matching(target, trace.services), False)[trace.fleet.service]
-    return tuple(np.flatnonzero(found).tolist())
-
-
-def hours_of(row: Row, origin: np.datetime64) -> tuple[float, float]:
-    """When the advice starts and stops, in hours since `origin`; infinite where it has no limit."""
-
-    def hour(moment: str, otherwise: float) -> float:
-        since = np.datetime64(moment.removesuffix("Z"), "s") - origin
-        return float(since / np.timedelta64(1, "h")) if moment else otherwise
-
-    return hour(row.start, -math.inf), hour(row.stop, math.inf)
-
-
-def votes_of(rows: Iterable[Row], trace: Trace) -> tuple[Vote, ...]:
-    """A target that is no VM, service or pattern of this trace is taken for a kind."""
-
-    def vote(row: Row) -> Vote:
-        vms = _vms(row.target, trace)
-        kind = "" if vms else row.target.removeprefix(KIND).strip()
-        return Vote(row.vote, vms, kind, *hours_of(row, trace.start))
-
-    return tuple(map(vote, rows))
-
-
-def rows_of(votes: Iterable[Vote], trace: Trace, note: str = "") -> tuple[Row, ...]:
-    """A dialogue's votes, which have no dates, by name. A container gets the lowest of its replicas'."""
-
-    def targets(vote: Vote) -> list[str]:
-        kinds = [KIND * bool(_vms(vote.kind, trace)) + vote.kind] if vote.kind else []
-        names = [trace.container_of.get(trace.vm_ids[vm], trace.vm_ids[vm]) for vm in vote.vms]
-        return kinds + [VM * (_vms(name, trace) != _vms(VM + name, trace)) + name for name in names]
-
-    lowest: dict[str, float] = {}
-    for vote in votes:
-        for target in targets(vote):
-            lowest[target] = min(float(vote.vote), lowest.get(target, math.inf))
-    return tuple(Row(target, vote, note) for target, vote in lowest.items())
-
-
-def unmatched(votes: Iterable[Vote], kinds: Collection[str]) -> list[str]:
-    """A sentence for each target that matches nothing."""
-    known = f", nor a kind ({', '.join(kinds)})" if kinds else ""
-    lost = (vote.kind for vote in votes if not vote.vms and vote.kind not in kinds)
-    return [f"The advice names {name!r}, which is no VM, service or pattern{known}." for name in lost]
-
-
-def check(votes: Iterable[Vote], kinds: Collection[str]) -> None:
-    for problem in unmatched(votes, kinds):
-        raise InputError(f"{problem} Correct that row of --advice, or remove it.")

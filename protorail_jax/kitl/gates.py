@@ -20,7 +20,7 @@ class Votes(NamedTuple):
     action: Array  # [E]
 
 
-class Advised(NamedTuple):
+class Answered(NamedTuple):
     """One seed's model with the answers so far applied, as NumPy arrays."""
 
     state: TrainState
@@ -28,7 +28,7 @@ class Advised(NamedTuple):
     names: Mapping[int, str]
     regrouped: float = 0.0  # as in Estimate
 
-    def voted(self, field: str, index: Any, value: int) -> "Advised":
+    def voted(self, field: str, index: Any, value: int) -> "Answered":
         """With `value` added to that `field` of the votes, at `index`."""
         tally = np.array(getattr(self.votes, field))
         tally[index] += value

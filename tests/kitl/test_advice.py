@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from protorail_jax.advice.table import Row, read_rows, save_rows
+from protorail_jax.advice.targets import rows_of, votes_of
 from protorail_jax.baselines.static import FixedRate, Static
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.votes import Vote, tally
 from protorail_jax.evaluation.playback import forecast_of
-from protorail_jax.kitl import standing
-from protorail_jax.kitl.standing import Row
 from protorail_jax.planner import Beliefs, scenarios_of
 from protorail_jax.policy import Task
 from protorail_jax.settings import SiteOptions
@@ -24,7 +24,7 @@ ROWS = (Row("db-*", -1.0, "month end", "2026-03-30T00:00:00Z", "2026-04-01T00:00
 
 def read(folder, text, encoding="utf-8"):
     (folder / "advice.csv").write_text(text, encoding)
-    return standing.read(folder / "advice.csv", DataOptions())
+    return read_rows(folder / "advice.csv", DataOptions())
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_a_workbook_and_a_saved_dialogue_read_back(tmp_path):
     dates = {"from": [pd.Timestamp("2026-03-30"), None], "until": [pd.Timestamp("2026-03-31"), None]}
     table = pd.DataFrame({"target": ["db-*", "idle"], "vote": [-1, 0.5], "note": ["month end", None]} | dates)
     table.to_excel(tmp_path / "advice.xlsx", index=False)
-    assert standing.read(tmp_path / "advice.xlsx", DataOptions()) == ROWS
-    standing.write(tmp_path / "saved.csv", rows := (*ROWS, Row("=cmd()", 1.0)))
+    assert read_rows(tmp_path / "advice.xlsx", DataOptions()) == ROWS
+    save_rows(rows := (*ROWS, Row("=cmd()", 1.0)), tmp_path / "out").rename(tmp_path / "saved.csv")
     assert "'=cmd()" in (tmp_path / "saved.csv").read_text()
-    assert standing.read(tmp_path / "saved.csv", DataOptions()) == rows
+    assert read_rows(tmp_path / "saved.csv", DataOptions()) == rows
 
 
 @pytest.mark.parametrize(
@@ -107,15 +107,15 @@ def test_votes_add_up_on_their_vms_and_hours():
         Row(service, -2, "", "2025-01-06T10:00:00Z", "2025-01-06T12:00:00Z"),
         Row("idle", 1),
     ]
-    votes, expected = standing.votes_of(rows, trace), np.zeros((48, 32))
+    votes, expected = votes_of(rows, trace), np.zeros((48, 32))
     expected[:, 0], expected[:, 5] = -1, 1
     expected[10:12, [0, 30]] -= 2
     np.testing.assert_array_equal(
         tally(votes, np.arange(32), np.arange(48), 1, {"idle": np.arange(32) == 5}), expected
     )
     assert votes[1].in_force(np.array([0, 6, 12]), 6).tolist() == [False, True, False]
-    named_alike = standing.rows_of([Vote(1, kind=service)], trace)
-    assert standing.votes_of(named_alike, trace) == (Vote(1, kind=service),)
+    named_alike = rows_of([Vote(1, kind=service)], trace)
+    assert votes_of(named_alike, trace) == (Vote(1, kind=service),)
 
 
 def test_an_up_vote_lowers_no_rate_that_outlasts_it():
@@ -126,16 +126,16 @@ def test_an_up_vote_lowers_no_rate_that_outlasts_it():
 def test_a_saved_vote_on_a_vm_does_not_reach_the_service_of_its_name():
     trace = synthetic_trace(vms=32, days=2)
     trace = dataclasses.replace(trace, services=(trace.vm_ids[0], *trace.services[1:]))
-    assert standing.votes_of([Row(trace.vm_ids[0], 1)], trace) == (Vote(1, (0, 30)),)
-    assert standing.votes_of(standing.rows_of([Vote(1, (0,))], trace), trace) == (Vote(1, (0,)),)
+    assert votes_of([Row(trace.vm_ids[0], 1)], trace) == (Vote(1, (0, 30)),)
+    assert votes_of(rows_of([Vote(1, (0,))], trace), trace) == (Vote(1, (0,)),)
 
 
 def test_a_replica_stands_for_its_container_but_a_vm_named_like_one_does_not():
     trace = dataclasses.replace(synthetic_trace(vms=3, days=2), vm_ids=("job", "job#2", "web"))
-    assert [vote.vms for vote in standing.votes_of([Row("job", 1), Row("job#2", 1)], trace)] == [(0,), (1,)]
+    assert [vote.vms for vote in votes_of([Row("job", 1), Row("job#2", 1)], trace)] == [(0,), (1,)]
     running = dataclasses.replace(trace, replicas=np.repeat([[1], [1], [3]], 48, axis=1)).by_replica()
-    assert standing.rows_of([Vote(1, (2,)), Vote(-1, (3,)), Vote(-1, (4,))], running) == (Row("web", -1),)
-    assert [vote.vms for vote in standing.votes_of([Row("web#2", -1)], running)] == [(2, 3, 4)]
+    assert rows_of([Vote(1, (2,)), Vote(-1, (3,)), Vote(-1, (4,))], running) == (Row("web", -1),)
+    assert [vote.vms for vote in votes_of([Row("web#2", -1)], running)] == [(2, 3, 4)]
 
 
 def replayed_rates(policy, vote, level="vm", **site):
