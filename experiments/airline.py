@@ -2,16 +2,16 @@
 
     protorail experiment --config=experiments/airline.py --data=denied_boarding.csv --out=runs/airline
 
-It needs the `airline` extra, and about 4 minutes of CPU (--quick: 2). Without --data, the panel is synthetic.
+It needs about 4 minutes of CPU (--quick: 2). Without --data, the panel is synthetic.
 """
 
 import dataclasses
 
 from study_jobs.airline import report, study
+from study_jobs.airline.panel import Panel
 from study_jobs.airline.policies import airline_policies
 
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.panel import Panel
+from protorail_jax.evaluation.airline_options import AirlineOptions
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, vm
 from protorail_jax.settings import QueryOptions
 

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from protorail_jax.airline.options import AirlineOptions
 from protorail_jax.cli import flags as cli_flags
 from protorail_jax.cli.flags import add_flags, value_of
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.options import shared
+from protorail_jax.evaluation.airline_options import AirlineOptions
 from protorail_jax.evaluation.runner_options import SEEDS, ModelKeeping, RunnerOptions
 from protorail_jax.settings import (
     BacktestOptions,

@@ -4,7 +4,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from protorail_jax.airline.reader import read_panel, short_name
+from experiments.study_jobs.airline.reader import read_panel, short_name
 from protorail_jax.core.errors import InputError
 
 TO_2020 = [

@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from protorail_jax.airline import implied
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.simulator import expected_market, settle, simulate
+from experiments.study_jobs.airline import implied, policies, study
+from experiments.study_jobs.airline.simulator import expected_market, settle, simulate
+from experiments.study_jobs.airline.synthetic import synthetic_panel
 from protorail_jax.core.errors import InputError
+from protorail_jax.evaluation.airline_options import AirlineOptions
+from protorail_jax.experiment import Cell
+from protorail_jax.experiment.store import keyed
 
 OPTIONS = AirlineOptions(seats=50, flights=20_000, fare=120, volunteer_share=0.75, volunteer_payment=100)
 BOARDINGS = np.full((2, 3), 1e6)
@@ -72,3 +77,26 @@ def test_the_implied_rate_reproduces_the_reported_denials(effect):
 def test_assumptions_that_cannot_give_the_data_are_refused():
     with pytest.raises(InputError, match="max_overbooking"):
         implied.show_rates(np.array([1e-3]), 1e-3, AirlineOptions(show_rate=0.6))
+
+
+@pytest.mark.slow
+def test_a_job_travels_to_a_worker_that_lacks_the_study():
+    """As on Ray, where the user's modules go by value."""
+    cloudpickle = pytest.importorskip("ray.cloudpickle")
+    options, panel = AirlineOptions(flights=5, world="reported"), synthetic_panel(carriers=4, years=4)
+    job = study.AirlineJob(policies.moving_average, options, {}, 0.001, (0,))
+    expected = job(panel)["results"]["profit"].sum()
+    modules = keyed(Cell("moving_average", job), "").modules
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        sent = cloudpickle.dumps((job, panel))
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+    worker = (
+        "import pickle, sys; sys.modules['experiments'] = None; job, panel = pickle.load(sys.stdin.buffer); "
+        "print(job(panel)['results']['profit'].sum())"
+    )
+    answer = subprocess.run([sys.executable, "-c", worker], input=sent, stdout=subprocess.PIPE, check=True)
+    assert float(answer.stdout) == pytest.approx(expected)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 from pathlib import Path
 
 import jax
@@ -10,19 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from experiments.study_jobs.airline import policies, scoring
-from protorail_jax.airline import emulator
-from protorail_jax.airline.domain import Domain, emulator_of, split_of
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.simulator import settle
-from protorail_jax.airline.synthetic import synthetic_panel
+from experiments.study_jobs.airline import emulator, policies, scoring
+from experiments.study_jobs.airline.domain import Domain, emulator_of, split_of
+from experiments.study_jobs.airline.simulator import settle
+from experiments.study_jobs.airline.synthetic import synthetic_panel
 from protorail_jax.cli import main
 from protorail_jax.core.errors import InputError
+from protorail_jax.evaluation.airline_options import AirlineOptions
 from protorail_jax.learning.examples import Batch
 from protorail_jax.settings import ModelOptions, QueryOptions
 
 pytestmark = pytest.mark.slow
-pytest.importorskip("sklearn")
 
 CONFIG = Path(__file__).resolve().parents[2] / "experiments" / "airline.py"
 PANEL = synthetic_panel(carriers=8, years=10)
@@ -72,12 +69,6 @@ def test_the_emulator_learns_a_season_that_the_last_quarter_misses():
     denials, _ = emulator.forecast_errors(emulator_of(panel, 0.25), panel, scored)
     assert denials["gbdt"] < 0.6 * denials["last_quarter"]
     assert denials["seasonal_naive"] < 0.6 * denials["last_quarter"]
-
-
-def test_without_scikit_learn_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.ensemble", None)
-    with pytest.raises(InputError, match=r"protorail-jax\[airline\]"):
-        emulator.fit_emulator(PANEL, *DOMAIN.split[:2])
 
 
 def test_overbooking_more_than_the_expert_is_the_risky_side():

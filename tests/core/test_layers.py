@@ -16,7 +16,7 @@ LAYERS = [
     "model simulator telemetry",
     "learning planner advice",
     "kitl baselines",
-    "evaluation airline",
+    "evaluation",
     "trained planning report",
     "rates",
     "platforms",

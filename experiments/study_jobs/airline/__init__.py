@@ -1,1 +1,1 @@
-"""The airline study: Table 1's policies, their scores, and the tables and figures."""
+"""The paper's second domain: overbooking flights, on the denied boardings that carriers report to the DOT."""

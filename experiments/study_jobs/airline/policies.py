@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protorail_jax.airline import features
-from protorail_jax.airline.domain import Domain
 from protorail_jax.baselines.cloning import Imitator
 from protorail_jax.baselines.ddpg import Ddpg
 from protorail_jax.baselines.grid_search import GridSearch
@@ -26,6 +24,9 @@ from protorail_jax.learning.prototype_policy import PAPER, PrototypePolicy
 from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
 from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions, QueryOptions
+
+from . import features
+from .domain import Domain
 
 AVERAGED_QUARTERS = 4
 # Stated here, so that tuning on VMs does not move them. The rest learn at 0.01.

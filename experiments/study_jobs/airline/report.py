@@ -5,14 +5,13 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from protorail_jax.airline import emulator, features
-from protorail_jax.airline.domain import Domain, emulator_of, span
-from protorail_jax.airline.panel import Finding, quarter_name
 from protorail_jax.core import files
 from protorail_jax.experiment import Findings
 from protorail_jax.report import prototype_plot
 
-from . import scoring
+from . import emulator, features, scoring
+from .domain import Domain, emulator_of, span
+from .panel import Finding, quarter_name
 
 _MILLION = 1e6
 _UNITS = "Simulated, in millions of dollars a quarter for all carriers, under assumptions.csv."

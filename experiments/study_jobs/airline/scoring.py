@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from protorail_jax.airline.domain import Domain, span
-from protorail_jax.airline.panel import FIRST_PANDEMIC_QUARTER
-from protorail_jax.airline.simulator import Market, settle
 from protorail_jax.core.arrays import Array, Numeric
+
+from .domain import Domain, span
+from .panel import FIRST_PANDEMIC_QUARTER
+from .simulator import Market, settle
 
 # Caution divides the action. The sweep is densest near 1, the policy as trained.
 CAUTIONS = np.round(np.exp(np.sinh(np.linspace(-3, 3, 21)) / 14), 4)

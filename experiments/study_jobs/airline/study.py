@@ -6,16 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from protorail_jax.airline.domain import Domain, domain_of, emulator_of
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.panel import Panel
-from protorail_jax.airline.reader import read_panel
 from protorail_jax.core.errors import InputError
+from protorail_jax.evaluation.airline_options import AirlineOptions
 from protorail_jax.experiment import Run, Tables
 from protorail_jax.settings import RiskOptions
 
 from . import scoring
+from .domain import Domain, domain_of, emulator_of
+from .panel import Panel
 from .policies import AirlinePolicy, Prototypes
+from .reader import read_panel
 
 AS_GIVEN = "as given"
 
@@ -31,14 +31,13 @@ def domain_for(run: Run, panel: Panel) -> Domain:
     run.read.add("risk")
     risk = run.flags.get("risk", RiskOptions.risk)
     domain = domain_of(panel, run.options(AirlineOptions), risk, run.seed_numbers)
-    domain.check()
     emulator_of(panel, domain.options.test_share)
     return domain
 
 
 def feasible(domain: Domain, options: AirlineOptions) -> bool:
     try:
-        dataclasses.replace(domain, options=options).check()
+        domain_of(domain.panel, options, domain.risk, domain.seeds)
     except InputError:
         return False
     return True

@@ -2,13 +2,14 @@
 
 import re
 
-from protorail_jax.airline import layouts
-from protorail_jax.airline.layouts import Origin
-from protorail_jax.airline.panel import Finding, Panel, Report, make_panel, quarter_name
-from protorail_jax.airline.synthetic import synthetic_panel
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import sources, tables
 from protorail_jax.telemetry.sheets import key
+
+from . import layouts
+from .layouts import Origin
+from .panel import Finding, Panel, Report, make_panel, quarter_name
+from .synthetic import synthetic_panel
 
 _SUFFIX = re.compile(
     r"(?<=...)(,? (air ?lines?|air(ways)?|inc|co|corp(oration)?|llc|codeshare)\.?| d/b/a .*| ?\*+)+$",

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from protorail_jax.airline.panel import Finding, Report
 from protorail_jax.core.errors import InputError
 from protorail_jax.telemetry import cells
 from protorail_jax.telemetry.sheets import Column, Sheet, key
+
+from .panel import Finding, Report
 
 
 class Origin(enum.IntEnum):

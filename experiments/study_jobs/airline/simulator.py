@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 
-from protorail_jax.airline.options import AirlineOptions
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.devices import sharded_vmap
+from protorail_jax.evaluation.airline_options import AirlineOptions
 
 
 class Outcome(NamedTuple):

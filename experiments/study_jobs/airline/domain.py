@@ -1,19 +1,19 @@
 """A panel under stated assumptions: the split by time, the training examples, and the world of the test."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from protorail_jax.airline import emulator, features, implied, simulator
-from protorail_jax.airline.environment import AirlineEnvironment
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.panel import Panel, quarter_name
 from protorail_jax.baselines.learner import Problem
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.errors import InputError
+from protorail_jax.evaluation.airline_options import AirlineOptions
 from protorail_jax.learning.examples import make_examples
+
+from . import emulator, features, implied, simulator
+from .environment import AirlineEnvironment
+from .panel import Panel, quarter_name
 
 CALIBRATION_SHARE = 1 / 6  # of the quarters before the test
 
@@ -63,62 +63,51 @@ def span(panel: Panel, mask: np.ndarray) -> str:
     return " to ".join(dict.fromkeys(map(quarter_name, quarters[[0, -1]])))
 
 
-@functools.lru_cache(maxsize=2)
 def emulator_of(panel: Panel, test_share: float) -> emulator.Emulator:
-    split = split_of(panel, test_share)
-    return emulator.fit_emulator(panel, split.training, split.calibration)
+    if test_share not in panel.derived:
+        split = split_of(panel, test_share)
+        panel.derived[test_share] = emulator.fit_emulator(panel, split.training, split.calibration)
+    return panel.derived[test_share]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Domain:
-    """Row t of `summary` and of `sequences` holds only the reports before quarter t."""
+    """Row t of `summary` and of `sequences` holds only the reports before quarter t.
+
+    Raises InputError if the panel is too short, or if the assumptions cannot give its denials.
+    """
 
     panel: Panel
     options: AirlineOptions
     risk: float  # the budget: denied boardings a boarding
     seeds: tuple[int, ...]
 
-    @functools.cached_property
-    def split(self) -> Split:
-        return split_of(self.panel, self.options.test_share)
-
-    @property
-    def active(self) -> np.ndarray:
-        return np.any(self.split, axis=0)
-
-    @functools.cached_property
-    def summary(self) -> np.ndarray:
-        return features.summaries(features.past_of(self.panel), self.panel.quarters)
-
-    @functools.cached_property
-    def sequences(self) -> Any:
-        return QuarterSequences(features.sequences(features.past_of(self.panel)))
+    def __post_init__(self) -> None:
+        panel, past = self.panel, features.past_of(self.panel)
+        self.split = split_of(panel, self.options.test_share)
+        self.active = np.any(self.split, axis=0)
+        self.summary = features.summaries(past, panel.quarters)
+        self.sequences: Any = QuarterSequences(features.sequences(past))
+        # [T, E] what is imitated. It is known once the quarter is reported, and is 0 without a report.
+        self.expert = self.action(panel.denial_rate, self.options.imitate) * panel.reported
+        self.problem = self._problem()
+        self._world: World | None = None
 
     def show_rate(self, denial_rate: np.ndarray) -> np.ndarray:
         training = self.split.training
         typical = np.average(self.panel.denial_rate[training], weights=self.panel.boardings[training])
         return implied.show_rates(denial_rate, float(typical), self.options)
 
-    def check(self) -> None:
-        """Raises InputError if the panel is too short, or if the assumptions cannot give its denials."""
-        self.show_rate(self.panel.denial_rate)
-
     def action(self, denial_rate: np.ndarray, kind: str) -> np.ndarray:
         """In hindsight: the action that meets the `budget`, or the one that the `carrier` must have taken."""
         wanted = self.risk if kind == "budget" else denial_rate
         return implied.action_for(wanted, self.show_rate(denial_rate), self.options)
 
-    @functools.cached_property
-    def expert(self) -> np.ndarray:
-        """[T, E] what is imitated. It is known once the quarter is reported, and is 0 without a report."""
-        return self.action(self.panel.denial_rate, self.options.imitate) * self.panel.reported
-
     def reported_market(self, cells: Any) -> simulator.Market:
         show_rate = self.show_rate(self.panel.denial_rate[cells])
         return simulator.expected_market((self.panel.boardings * self.active)[cells], show_rate, self.options)
 
-    @functools.cached_property
-    def problem(self) -> Problem:
+    def _problem(self) -> Problem:
         """The training quarters, for the Trainer and for the paper's learners."""
         training, options = self.split.training, self.options
         steps = np.flatnonzero(training.any(axis=1))
@@ -130,8 +119,13 @@ class Domain:
         environment = AirlineEnvironment(self.reported_market(steps), np.float32(options.fare * most_tickets))
         return Problem(examples, environment, self.risk)
 
-    @functools.cached_property
+    @property
     def world(self) -> World:
+        """Simulated on first use."""
+        self._world = self._world or self._simulated()
+        return self._world
+
+    def _simulated(self) -> World:
         if self.options.world == "emulated":
             fitted = emulator_of(self.panel, self.options.test_share)
             logs = [fitted.draw(seed)[self.split.test] for seed in self.seeds]
@@ -143,5 +137,8 @@ class Domain:
         )
 
 
-# The cells of one study share their examples and worlds.
-domain_of = functools.lru_cache(maxsize=8)(Domain)
+def domain_of(panel: Panel, options: AirlineOptions, risk: float, seeds: tuple[int, ...]) -> Domain:
+    """The cells of one study share their examples and worlds."""
+    if (key := (options, risk, seeds)) not in panel.derived:
+        panel.derived[key] = Domain(panel, *key)
+    return panel.derived[key]

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from protorail_jax.airline import features
-from protorail_jax.airline.panel import Panel
+from . import features
+from .panel import Panel
 
 QUANTITIES = ("denials a boarding", "boardings")
 

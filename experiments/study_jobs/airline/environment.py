@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from protorail_jax.airline.simulator import Market, settle
 from protorail_jax.baselines.environment import Feedback, Scene
 from protorail_jax.core.arrays import Array, Numeric
+
+from .simulator import Market, settle
 
 
 class AirlineEnvironment(NamedTuple):

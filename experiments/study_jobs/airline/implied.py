@@ -6,10 +6,11 @@ cannot tell which, so `passenger_effect` divides the logarithm's variation betwe
 
 import numpy as np
 
-from protorail_jax.airline.options import AirlineOptions
-from protorail_jax.airline.simulator import expected_denied
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.errors import InputError
+from protorail_jax.evaluation.airline_options import AirlineOptions
+
+from .simulator import expected_denied
 
 _TINY = 1e-200
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Panel:
     involuntary: np.ndarray  # [T, E]
     findings: tuple[Finding, ...] = ()
     synthetic: bool = False
+    # Emulators and domains. The caches of functools cannot travel to a Ray worker with their module.
+    derived: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def reported(self) -> np.ndarray:

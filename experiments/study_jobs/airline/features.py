@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protorail_jax.airline.panel import Panel
+from .panel import Panel
 
 WINDOW_QUARTERS = 8
 ANCHORS = 3  # the leading features, which say what kind of carrier it is: level, trend and swing

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from protorail_jax.airline.panel import FIRST_PANDEMIC_QUARTER, Panel, Report, make_panel
+from .panel import FIRST_PANDEMIC_QUARTER, Panel, Report, make_panel
 
 KINDS = ("steady", "rising", "seasonal", "falling")
 
