@@ -20,7 +20,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from protorail_jax.baselines.moving_average import MovingAverage
+from protorail_jax.baselines.simple_rules import MovingAverage
 from protorail_jax.evaluation import equal_risk, look_ahead, metrics, playback, protocol
 from protorail_jax.evaluation.calibration import grid_lanes, task_of
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from protorail_jax.baselines.static import FixedRate
+from protorail_jax.baselines.simple_rules import FixedRate
 from protorail_jax.core import votes
 from protorail_jax.core.arrays import Array
 from protorail_jax.evaluation.policy_wrappers import unwrapped

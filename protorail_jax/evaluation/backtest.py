@@ -119,6 +119,7 @@ def run_backtest(
     *,
     placements_of: str | None = None,
     spread: Spread = map,
+    to_deploy: bool = True,
     track: Tracker = untracked,
     advice: tuple[Vote, ...] = (),
     recorder_of: Callable[[protocol.Fold], Recorder | None] = lambda fold: None,
@@ -131,7 +132,7 @@ def run_backtest(
     for number, fold in enumerate(folds):
         recorded = dataclasses.replace(task, record=recorder_of(fold))
         calibrated = fit_and_calibrate(
-            policies, trace.fleet, fold.calibration, recorded, risk.level, track, spread
+            policies, trace.fleet, fold.calibration, recorded, risk.level, track, spread, to_deploy
         )
         tested = {name: fitted.tested for name, fitted in calibrated.items()}
         entries = {

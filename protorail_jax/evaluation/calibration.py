@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -62,67 +62,131 @@ def fit_and_calibrate(
     level: str,
     track: Tracker = untracked,
     spread: Spread = map,
+    to_deploy: bool = True,
 ) -> dict[str, Calibrated]:
     """Fits before `hours`, calibrates on them and on earlier ones, then lets each policy catch up.
 
     Each seed is calibrated on its own replay, as it would be if it were run alone.
+
+    Args:
+        level: "vm" for a rate for each VM, or "service" for one for each service.
+        to_deploy: Whether to calibrate rates for a checkpoint even where the planner does not read them.
     """
-    given_up, small = threading.Event(), len(fleet.live) <= task.site.max_cluster_vms
+    small = len(fleet.live) <= task.site.max_cluster_vms
     if not small:  # its clusters share no features with the training, so those go when this returns
         task = dataclasses.replace(task, memo=Memo())
-    together = functools.partial(
-        _fit_together, fleet=fleet, hours=hours, task=task, level=level, spread=spread, given_up=given_up
-    )
+    work = _Calibration(fleet, hours, task, level, spread, to_deploy, threading.Event())
     learners = {name: policy for name, policy in policies.items() if policy.kind == "learner"}
     rules = {name: policy for name, policy in policies.items() if name not in learners}
     # A small fleet's learners spend much of their fit in Python, on one core. Its rules use the others.
     overlap = small and spread is map and one_cpu_device() and learners and rules
     if not overlap or any(policy.interactive for policy in policies.values()):
-        return together(policies, track)
+        return work.run(policies, track)
 
     def but_calibration(description: str) -> Progress:  # one such bar is enough, and the learners' ends last
         return (untracked if description == "Calibrating" else track)(description)
 
     try:
         parts = [(learners, track), (rules, but_calibration)]
-        of_learners, of_rules = in_threads(lambda part: together(*part), parts)
+        of_learners, of_rules = in_threads(lambda part: work.run(*part), parts)
     finally:
-        given_up.set()
+        work.given_up.set()
     return {name: (of_learners | of_rules)[name] for name in policies}
 
 
-def _calibrate(
-    policies: Mapping[str, Policy],
-    states: Mapping[str, Any],
-    fleet: Fleet,
-    hours: np.ndarray,
-    task: Task,
-    level: str,
-    spread: Spread,
-    source: ScenarioSource,
-) -> dict[str, Calibrated]:
-    """Where no caution of its grid keeps the budget, a policy goes on through floors to full requests."""
-    # The planner moves VMs for the risk itself, so its first packing matters little.
-    stretches = [hours] if task.site.placement == "planned" else protocol.calibration_replays(fleet, hours)
-    # Many clusters share the stretches out, so that each is replayed once.
-    dealt = len(protocol.split_clusters(fleet, task.site.max_cluster_vms)) >= 2 * len(stretches)
-    covered, seeds = len(np.unique(stretches)), len(task.seeds)
-    distinct = 1.0 if dealt else covered / np.size(stretches)  # the share of host-hours that are no repeats
+class _Calibration(NamedTuple):
+    fleet: Fleet
+    hours: np.ndarray
+    task: Task
+    level: str
+    spread: Spread
+    to_deploy: bool
+    given_up: threading.Event  # after an error or Ctrl-C in another thread
 
-    def replay(index: int, grids: Mapping[str, np.ndarray]) -> dict[str, playback.Played]:
+    def run(self, policies: Mapping[str, Policy], track: Tracker) -> dict[str, Calibrated]:
+        past = self.fleet.before(self.hours[-1] + 1)
+
+        def tracked(description: str, **changes: Any) -> Task:
+            return dataclasses.replace(self.task, progress=track(description), **changes)
+
+        def fit(name: str) -> Any:
+            task = tracked(f"Training {name}", held_out=past if policies[name].interactive else None)
+            state = policies[name].fit(past.before(self.hours[0]), task)
+            look_ahead.check(name, policies[name], state, past, self.hours, self.task)
+            return state
+
+        @functools.cache
+        def refit(name: str) -> Any:
+            return policies[name].refit(states[name], past, tracked(f"Refitting {name}"))
+
+        each = map if any(policy.interactive for policy in policies.values()) else in_threads
+        states = dict(zip(policies, each(fit, policies), strict=True))
+        if self.given_up.is_set():
+            return {}
+        calibrating = self._replace(task=tracked("Calibrating", heeds_down_votes=False))
+        # These refit beside the replay. Another policy's refit might change the state that is being replayed.
+        beside = [functools.partial(refit, n) for n in policies if isinstance(policies[n], PrototypePolicy)]
+        found = in_threads(operator.call, [lambda: calibrating.of_all(policies, states), *beside])[0]
+        refitted = zip(policies, in_threads(refit, policies), strict=True)
+        return {name: found[name]._replace(state=state) for name, state in refitted}
+
+    def of_all(self, policies: Mapping[str, Policy], states: Mapping[str, Any]) -> dict[str, Calibrated]:
+        """From history or an oracle the planner estimates the risk itself, so those start at caution 1."""
+        sources = {name: self.task.scenario_source(policy) for name, policy in policies.items()}
+        of_rates, of_scenarios = {}, {}
+        for name, policy in policies.items():
+            if sources[name] == "rates" or (self.to_deploy and not policy.why_not_deployable):
+                of_rates[name] = frontier.caution_grid(policy, self.task.site)
+            if sources[name] == "own" and policy.kind != "bound":
+                of_scenarios[name] = frontier.FORECASTER_CAUTIONS
+        on_grids = functools.partial(self.on_grids, policies, states)
+
+        # Where no caution of its grid keeps the budget, a policy goes on through floors to full requests.
+        found, final = on_grids(of_rates, "rates")
+        firsts = {n: frontier.floor_from(policies[n], self.task.site) for n in found if not final[n].all()}
+        floors = {name: frontier.floor_grid(first) for name, first in firsts.items() if np.isfinite(first)}
+        for name, floored in on_grids(floors, "rates")[0].items():
+            for field in ("caution", "met", "margin_cost"):
+                getattr(found[name], field)[~final[name]] = getattr(floored, field)[~final[name]]
+
+        own, ones = on_grids(of_scenarios, "own")[0], np.ones(len(self.task.seeds))
+        as_given = Calibrated(None, frontier.PLANNER_CAUTIONS, ones, met=ones > 0, host_hours=np.inf)
+        for name, source in sources.items():
+            if source != "rates":
+                planned = own.get(name, as_given)._replace(source=source)
+                found[name] = found.get(name, planned)._replace(of_scenarios=planned)
+        return found
+
+    def on_grids(
+        self,
+        policies: Mapping[str, Policy],
+        states: Mapping[str, Any],
+        grids: Mapping[str, np.ndarray],
+        source: ScenarioSource,
+    ) -> tuple[dict[str, Calibrated], dict[str, np.ndarray]]:
+        """Each policy's calibration on its grid of cautions, and [S] whether that is final."""
+        fleet, hours, task, level, spread = self[:5]
+        # The planner moves VMs for the risk itself, so its first packing matters little.
+        stretches = (
+            [hours] if task.site.placement == "planned" else protocol.calibration_replays(fleet, hours)
+        )
+        # Many clusters share the stretches out, so that each is replayed once.
+        dealt = len(protocol.split_clusters(fleet, task.site.max_cluster_vms)) >= 2 * len(stretches)
+        covered, seeds = len(np.unique(stretches)), len(task.seeds)
+        distinct = 1.0 if dealt else covered / np.size(stretches)  # the share that are no repeats
         entries = {
-            name: playback.Entry(
-                policies[name], states[name], grid_lanes(grid, seeds), (grid[0], grid[-1]), 0, source, True
-            )
-            for name, grid in grids.items()
+            n: playback.Entry(policies[n], states[n], grid_lanes(g, seeds), (g[0], g[-1]), 0, source, True)
+            for n, g in grids.items()
         }
-        part = dataclasses.replace(task, progress=lambda done: task.progress((index + done) / len(stretches)))
-        clusters = slice(index, None, len(stretches)) if dealt else slice(None)
-        return playback.play(entries, fleet, stretches[index], part, level, spread, clusters)
 
-    def on_grids(grids: Mapping[str, np.ndarray]) -> Iterator[tuple[str, Calibrated, np.ndarray]]:
-        """Each policy's calibration, and [S] whether it is final."""
-        played = [replay(index, grids) for index in range(len(stretches)) if grids]
+        def replay(at: int) -> dict[str, playback.Played]:
+            part = dataclasses.replace(
+                task, progress=lambda done: task.progress((at + done) / len(stretches))
+            )
+            clusters = slice(at, None, len(stretches)) if dealt else slice(None)
+            return playback.play(entries, fleet, stretches[at], part, level, spread, clusters)
+
+        played, found, final = [replay(at) for at in range(len(stretches)) if grids], {}, {}
         for name, grid in grids.items():
             outcome = jax.tree.map(lambda *each: np.stack(each), *(own[name].outcome for own in played))
             hot, hosts, saved = (  # [S, replays, cautions]
@@ -136,91 +200,6 @@ def _calibrate(
             caution, met, cost, never_hot = map(np.array, zip(*by_seed, strict=True))
             host_hours = float(np.interp(caution.mean(), grid, distinct * hosts.sum(axis=1).mean(axis=0)))
             fixed = not np.ptp(saved, axis=-1).any()  # a ratio that no caution changes is scored as it is
-            final = (met | fixed) & (host_hours > 0)
-            yield name, Calibrated(states[name], grid, caution, met, host_hours, cost, never_hot), final
-
-    found, final, floors = {}, {}, {}
-    grids = {
-        name: frontier.caution_grid(policy, task.site) if source == "rates" else frontier.FORECASTER_CAUTIONS
-        for name, policy in policies.items()
-    }
-    for name, plain, is_final in on_grids(grids):
-        found[name], final[name] = plain, is_final
-        if not is_final.all() and np.isfinite(first := frontier.floor_from(policies[name], task.site)):
-            floors[name] = frontier.floor_grid(first)
-    for name, floored, _ in on_grids(floors):
-        plain = found[name]
-        found[name] = plain._replace(
-            caution=np.where(final[name], plain.caution, floored.caution),
-            met=np.where(final[name], plain.met, floored.met),
-            margin_cost=np.where(final[name], plain.margin_cost, floored.margin_cost),
-        )
-    return found
-
-
-def _calibrate_all(
-    policies: Mapping[str, Policy],
-    states: Mapping[str, Any],
-    fleet: Fleet,
-    hours: np.ndarray,
-    task: Task,
-    level: str,
-    spread: Spread,
-) -> dict[str, Calibrated]:
-    """Calibrates the rates that will be replayed or can be deployed, and forecasters' scenarios.
-
-    From history or an oracle the planner estimates the risk itself, so those start at caution 1.
-    """
-    sources = {name: task.scenario_source(policy) for name, policy in policies.items()}
-    rated = {name: p for name, p in policies.items() if sources[name] == "rates" or not p.why_not_deployable}
-    forecasters = {name: p for name, p in policies.items() if sources[name] == "own" and p.kind != "bound"}
-    found = _calibrate(rated, states, fleet, hours, task, level, spread, "rates")
-    own = _calibrate(forecasters, states, fleet, hours, task, level, spread, "own")
-    ones = np.ones(len(task.seeds))
-    as_given = Calibrated(None, frontier.PLANNER_CAUTIONS, ones, met=ones > 0, host_hours=np.inf)
-    for name, source in sources.items():
-        if source != "rates":
-            planned = own.get(name, as_given)._replace(source=source)
-            found[name] = found.get(name, planned)._replace(of_scenarios=planned)
-    return found
-
-
-def _fit_together(
-    policies: Mapping[str, Policy],
-    track: Tracker,
-    fleet: Fleet,
-    hours: np.ndarray,
-    task: Task,
-    level: str,
-    spread: Spread,
-    given_up: threading.Event,
-) -> dict[str, Calibrated]:
-    def tracked(description: str) -> Task:
-        return dataclasses.replace(task, progress=track(description))
-
-    def fit(name: str) -> Any:
-        held_out = fleet.before(hours[-1] + 1) if policies[name].interactive else None
-        training = dataclasses.replace(tracked(f"Training {name}"), held_out=held_out)
-        state = policies[name].fit(fleet.before(hours[0]), training)
-        look_ahead.check(name, policies[name], state, fleet.before(hours[-1] + 1), hours, task)
-        return state
-
-    one_by_one = any(policy.interactive for policy in policies.values())
-    states = dict(zip(policies, map(fit, policies) if one_by_one else in_threads(fit, policies), strict=True))
-    if given_up.is_set():  # after an error or Ctrl-C in another thread
-        return {}
-    calibrating = dataclasses.replace(tracked("Calibrating"), heeds_down_votes=False)
-
-    @functools.cache
-    def refit(name: str) -> Any:
-        past = fleet.before(hours[-1] + 1)
-        return policies[name].refit(states[name], past, tracked(f"Refitting {name}"))
-
-    # These refit beside the replay. Another policy's refit might change the state that is being replayed.
-    beside = [
-        functools.partial(refit, name) for name in policies if isinstance(policies[name], PrototypePolicy)
-    ]
-    calibrate = functools.partial(_calibrate_all, policies, states, fleet, hours, calibrating, level, spread)
-    found = in_threads(operator.call, [calibrate, *beside])[0]
-    refitted = dict(zip(policies, in_threads(refit, policies), strict=True))
-    return {name: found[name]._replace(state=refitted[name]) for name in policies}
+            found[name] = Calibrated(None, grid, caution, met, host_hours, cost, never_hot)
+            final[name] = (met | fixed) & (host_hours > 0)
+        return found, final

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from protorail_jax.baselines.static import FixedRate
+from protorail_jax.baselines.simple_rules import FixedRate
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.devices import in_threads
 from protorail_jax.core.errors import InputError

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from protorail_jax.baselines import percentile
-from protorail_jax.baselines.balancers import FromHistory, Reactive
-from protorail_jax.baselines.moving_average import MovingAverage
 from protorail_jax.baselines.n_sigma import NSigma
 from protorail_jax.baselines.oracle import Oracle
-from protorail_jax.baselines.static import FullRequest, Static
+from protorail_jax.baselines.simple_rules import FromHistory, FullRequest, MovingAverage, Reactive, Static
 from protorail_jax.baselines.vm_learners import LEARNERS
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError

@@ -85,7 +85,16 @@ class BacktestJob:
             by_fold.append(Curves(self.policy, trace.fleet, fold.calibration, task_of(site, risk)))
             return by_fold[-1]
 
-        done = run_backtest(trace, policies, site, risk, self.options, track=track, recorder_of=recorder_of)
+        done = run_backtest(
+            trace,
+            policies,
+            site,
+            risk,
+            self.options,
+            track=track,
+            recorder_of=recorder_of,
+            to_deploy=bool(self.checkpoint_name),
+        )
         tables = dict(training.curves_table(by_fold))
         if name := self.checkpoint_name:
             (calibrated,), until = done.calibrated.values(), done.folds[-1].test[0]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from protorail_jax.advice.table import read_rows
 from protorail_jax.advice.targets import check_targets, votes_of
-from protorail_jax.baselines.static import FixedRate
+from protorail_jax.baselines.simple_rules import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over

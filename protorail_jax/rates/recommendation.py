@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from protorail_jax.baselines.static import FixedRate
+from protorail_jax.baselines.simple_rules import FixedRate
 from protorail_jax.core import votes
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.core.notices import Notice

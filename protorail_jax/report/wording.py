@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from protorail_jax.baselines.static import Static
+from protorail_jax.baselines.simple_rules import Static
 from protorail_jax.core.text import percent
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.verdict import TIE, Standing, Verdict, leanest

@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from protorail_jax.baselines.balancers import FromHistory, Reactive
 from protorail_jax.baselines.dagger import Dagger
 from protorail_jax.baselines.ddpg import Ddpg
 from protorail_jax.baselines.grid_search import GridSearch
 from protorail_jax.baselines.marl import Marl
-from protorail_jax.baselines.moving_average import MovingAverage
 from protorail_jax.baselines.percentile import Percentile, PercentileOfUse
-from protorail_jax.baselines.static import FixedRate, FullRequest, Static
+from protorail_jax.baselines.simple_rules import (
+    FixedRate,
+    FromHistory,
+    FullRequest,
+    MovingAverage,
+    Reactive,
+    Static,
+)
 from protorail_jax.baselines.vm_learners import Interactive, OneRate
 from protorail_jax.core import own_files
 from protorail_jax.evaluation.policy_wrappers import Damped, Pooled

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from protorail_jax.baselines import percentile
-from protorail_jax.baselines.moving_average import MovingAverage
 from protorail_jax.baselines.n_sigma import NSigma
 from protorail_jax.baselines.oracle import Oracle
+from protorail_jax.baselines.simple_rules import MovingAverage
 from protorail_jax.policy import Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.telemetry.synthetic import KINDS, planted_kinds, synthetic_trace

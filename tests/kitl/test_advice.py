@@ -8,7 +8,7 @@ import pytest
 
 from protorail_jax.advice.table import Row, read_rows, save_rows
 from protorail_jax.advice.targets import rows_of, votes_of
-from protorail_jax.baselines.static import FixedRate, Static
+from protorail_jax.baselines.simple_rules import FixedRate, Static
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.votes import Vote, tally
 from protorail_jax.evaluation.playback import forecast_of
