@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from protorail_jax.baselines.cloning import SQUARED_ERROR
 from protorail_jax.baselines.dagger import Dagger
 from protorail_jax.baselines.ddpg import Ddpg
 from protorail_jax.baselines.grid_search import GridSearch
@@ -21,6 +20,7 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.history import History, Present
 from protorail_jax.learning import vm_examples
 from protorail_jax.learning.adversarial import Adversarial
+from protorail_jax.learning.objectives import Expectile
 from protorail_jax.learning.prototype_policy import OURS, PAPER, PrototypePolicy
 from protorail_jax.model import features
 from protorail_jax.model.features import WINDOW_HOURS
@@ -31,7 +31,7 @@ from protorail_jax.settings import ModelOptions
 SUPERVISED = dataclasses.replace(PAPER, learning_rate=0.01)
 AIL = dataclasses.replace(PAPER, steps=1500, learning_rate=0.001)
 GAIL = dataclasses.replace(AIL, learning_rate=0.003)
-
+SQUARED_ERROR = Expectile(level=0.5)
 
 # A learner reads its own previous rate. The rate function finds that by acting on so many hours before.
 OWN_HOURS = 3

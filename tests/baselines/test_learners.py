@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from protorail_jax.baselines.cloning import SQUARED_ERROR, Imitator
+from experiments.study_jobs.airline.learners import Imitator, actions
 from protorail_jax.baselines.dagger import Dagger
 from protorail_jax.baselines.ddpg import Ddpg
 from protorail_jax.baselines.environment import Feedback, Scene
@@ -15,6 +15,7 @@ from protorail_jax.baselines.experience import Tally
 from protorail_jax.baselines.grid_search import GridSearch
 from protorail_jax.baselines.learner import Problem
 from protorail_jax.baselines.marl import Marl
+from protorail_jax.baselines.vm_learners import SQUARED_ERROR
 from protorail_jax.learning.adversarial import Adversarial
 from protorail_jax.learning.examples import make_examples
 from protorail_jax.learning.inference import assess, of_seed
@@ -56,7 +57,7 @@ def problem_of(need=NEED, summary=SUMMARY, budget=0.001, sequences=None):
 
 def learned(learner, problem):
     params = learner.fit(problem, seeds=(0,))
-    return learner.actions(params, problem.examples.summary, EVERYONE, problem.examples.sequences)[0]
+    return actions(learner, params, problem.examples.summary, EVERYONE, problem.examples.sequences)[0]
 
 
 def imitator(objective, encoder=SummaryEncoder, **settings):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protorail_jax.baselines.cloning import Imitator
 from protorail_jax.baselines.ddpg import Ddpg
 from protorail_jax.baselines.grid_search import GridSearch
 from protorail_jax.baselines.learner import Learner
@@ -27,6 +26,7 @@ from protorail_jax.settings import ModelOptions, QueryOptions
 
 from . import features
 from .domain import Domain
+from .learners import Imitator, actions
 
 AVERAGED_QUARTERS = 4
 # Stated here, so that tuning on VMs does not move them. The rest learn at 0.01.
@@ -82,7 +82,7 @@ def hindsight(domain: Domain, *, kind: str) -> Decisions:
 
 def learned(domain: Domain, *, learner: Learner) -> Decisions:
     params = learner.fit(domain.problem, domain.seeds)
-    return Decisions(learner.actions(params, domain.summary, domain.active, domain.sequences))
+    return Decisions(actions(learner, params, domain.summary, domain.active, domain.sequences))
 
 
 def _usual_gap(examples: Examples) -> float:
