@@ -126,7 +126,8 @@ class _Calibration(NamedTuple):
         calibrating = self._replace(task=tracked("Calibrating", heeds_down_votes=False))
         # These refit beside the replay. Another policy's refit might change the state that is being replayed.
         beside = [functools.partial(refit, n) for n in policies if isinstance(policies[n], PrototypePolicy)]
-        found = in_threads(operator.call, [lambda: calibrating.of_all(policies, states), *beside])[0]
+        calibrate = functools.partial(calibrating.of_all, policies, states)
+        found = in_threads(operator.call, [calibrate, *beside])[0]
         refitted = zip(policies, in_threads(refit, policies), strict=True)
         return {name: found[name]._replace(state=state) for name, state in refitted}
 
