@@ -67,4 +67,6 @@ def report(findings: Findings) -> None:
     findings.table("own_parts", vm.summary(findings.tables), "Own parts against VPA's rule.", vm.FORMATS)
 
 
-EXPERIMENT = Experiment(load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report)
+EXPERIMENT = Experiment(
+    load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report, varies=("packer",)
+)

@@ -132,4 +132,11 @@ def report(findings: Findings) -> None:
         findings.table("training_cost", findings.tables["timing"].drop(columns="setting"), caption, FORMATS)
 
 
-EXPERIMENT = Experiment(load=vm.load_trace, cells=cells, metrics=vm.METRICS, pairs=PAIRS, report=report)
+EXPERIMENT = Experiment(
+    load=vm.load_trace,
+    cells=cells,
+    metrics=vm.METRICS,
+    pairs=PAIRS,
+    report=report,
+    varies=("prototypes", "w1", "w2", "w3", "w4", "loss", "encoder", "level"),
+)

@@ -3,7 +3,8 @@
     protorail experiment --config=experiments/headline.py --traces=experiments/traces.csv --out=runs/headline
 
 Six settings on each trace, two folds, 2 seeds. `readme.md` is a table of docs/results.md. `gains.md` parts
-the saving among measuring load finely, planning and learning. Cost: 56 CPU-minutes and 4.2 GB.
+the saving among measuring load finely, planning and learning. The policy `plan` is that command's own search,
+and its rows are in `policies.md`. Cost: 56 CPU-minutes and 4.2 GB.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from study_jobs.plan_search import PlanSearch
 
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.evaluation import equal_risk, metrics
@@ -21,7 +23,7 @@ from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
 from protorail_jax.telemetry.trace import Trace
 
 POLICIES = ("protorail", "vpa", "krr", "koordinator", "crane", "n_sigma", "static")
-NO_RIVALS = ["protorail", "oracle"]  # whatever else --policies names is one
+NO_RIVALS = ["protorail", "oracle", "plan"]  # whatever else --policies names is one
 
 
 class HourlyJob(vm.BacktestJob):
@@ -50,8 +52,10 @@ SETTINGS = {
     "hourly, repack best-fit, 1%": Setting("repack", "best_fit", 0.01, OnPeaks),
     PEAKS: Setting("sticky", "spread", 0.01, OnPeaks),
     FINE: Setting("sticky", "spread", 0.01),
-    PLANNED: Setting("planned", "best_fit", 0.01, policies=(*POLICIES, "history", "reactive")),
-    "fine, planned, 0.1%": Setting("planned", "best_fit", 0.001, policies=("protorail", "history")),
+    PLANNED: Setting(
+        "planned", "best_fit", 0.01, policies=(*POLICIES, "history", "reactive", "oracle", "plan")
+    ),
+    "fine, planned, 0.1%": Setting("planned", "best_fit", 0.001, policies=("protorail", "history", "plan")),
 }
 FORMATS = (
     vm.FORMATS
@@ -67,19 +71,17 @@ def defaults(run: Run) -> dict[str, Any]:
 
 
 def cells(run: Run, trace: Trace) -> list[Cell]:
-    return [
-        vm.backtest_cell(
-            run,
-            name,
-            setting=label,
-            site=dataclasses.replace(run.options(SiteOptions), placement=own.placement, packer=own.packer),
-            risk=dataclasses.replace(run.options(RiskOptions), risk=own.risk),
-            options=run.options(BacktestOptions, folds=1 if run.quick else 2),
-            job=own.job,
-        )
-        for label, own in SETTINGS.items()
-        for name in run.policies(own.policies)
-    ]
+    options, made = run.options(BacktestOptions, folds=1 if run.quick else 2), []
+    for label, own in SETTINGS.items():
+        site = dataclasses.replace(run.options(SiteOptions), placement=own.placement, packer=own.packer)
+        risk = dataclasses.replace(run.options(RiskOptions), risk=own.risk)
+        for name in run.policies(own.policies):
+            if name != "plan":
+                given: dict[str, Any] = {"site": site, "risk": risk, "options": options, "job": own.job}
+                made.append(vm.backtest_cell(run, name, setting=label, **given))
+            elif name in own.policies:
+                made.append(Cell(name, PlanSearch(site, risk, options.folds), label))
+    return made
 
 
 def parts(tables: Tables, *by: str) -> Iterator[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
@@ -207,5 +209,11 @@ def report(findings: Findings) -> None:
 
 
 EXPERIMENT = Experiment(
-    load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report, one_report=True, defaults=defaults
+    load=vm.load_trace,
+    cells=cells,
+    metrics=vm.METRICS,
+    report=report,
+    one_report=True,
+    defaults=defaults,
+    varies=("placement", "packer", "risk"),
 )

@@ -112,4 +112,6 @@ def report(findings: Findings) -> None:
         )
 
 
-EXPERIMENT = Experiment(load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report)
+EXPERIMENT = Experiment(
+    load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report, varies=("placement", "admit_share")
+)

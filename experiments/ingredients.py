@@ -59,4 +59,10 @@ def report(findings: Findings) -> None:
     findings.table("ingredients", vm.summary(findings.tables), "protorail with one part changed.", vm.FORMATS)
 
 
-EXPERIMENT = Experiment(load=vm.load_trace, cells=cells, metrics=vm.METRICS, report=report)
+EXPERIMENT = Experiment(
+    load=vm.load_trace,
+    cells=cells,
+    metrics=vm.METRICS,
+    report=report,
+    varies=("loss", "w1", "w2", "w3", "new_vm_priors", "control"),
+)

@@ -172,4 +172,5 @@ EXPERIMENT = Experiment(
         *((base + suffix, base) for base in RECIPES for suffix in ("+scripted", "+random", "+llm")),
         *((f"{WITH}@{threshold}", WITHOUT) for threshold in THRESHOLDS),
     ),
+    varies=("prototype_threshold", "action_threshold"),
 )

@@ -66,4 +66,6 @@ def report(findings: Findings) -> None:
     findings.table("tuning", table, caption, vm.FORMATS | dict.fromkeys(RISKS, ".2f"))
 
 
-EXPERIMENT = Experiment(load=vm.load_trace, cells=cells, metrics=("hosts_mean",), report=report)
+EXPERIMENT = Experiment(
+    load=vm.load_trace, cells=cells, metrics=("hosts_mean",), report=report, varies=("learning_rate",)
+)

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import protorail_jax as pr
 from protorail_jax.cli import main
+from protorail_jax.telemetry.synthetic import synthetic_trace
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -48,3 +50,16 @@ def test_an_own_agent_is_scored_on_its_placements_and_trades_hosts_for_risk():
     np.testing.assert_array_equal(outcomes.hot, (used > 850 * left["CORES"]).sum(axis=2))
     assert not outcomes.out_of_slots.any() and outcomes.moves.any(axis=1).all()
     assert (np.diff(outcomes.hosts.sum(axis=1)) < 0).all() and (np.diff(outcomes.hot.sum(axis=1)) > 0).all()
+
+
+def test_the_forecaster_learns_how_long_a_level_lasts_and_drives_the_planner():
+    left = runpy.run_path(str(EXAMPLES / "own_forecaster.py"), run_name="__main__")
+    results, fleet = left["results"], synthetic_trace(vms=12, days=8).fleet
+    assert list(results["scenarios"]) == ["own", "history", "own"]
+    assert results["pinball_cores"].idxmin() == "oracle" and results["pinball_cores"].is_unique
+    assert (
+        results["hot_rate"].max() < 0.03 and results["hosts_mean"].max() < 1.5 * results["hosts_mean"].min()
+    )
+    # A level that swings from day to day lasts by −1.
+    swinging = np.broadcast_to(np.repeat([0.2, 0.6] * 4, 24), fleet.cpu.shape)
+    assert left["Persistent"]().fit(fleet._replace(cpu=swinging), pr.Task())["lasting"] == pytest.approx(-1)

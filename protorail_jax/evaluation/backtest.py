@@ -1,5 +1,6 @@
 """The back-test: calibrate on the past, then replay held-out time. It knows no policy by name."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 
@@ -20,6 +21,7 @@ from protorail_jax.evaluation.calibration import (
     task_of,
     untracked,
 )
+from protorail_jax.evaluation.scores import forecast_scores
 from protorail_jax.planner import Tuning
 from protorail_jax.policy import Policy, Task
 from protorail_jax.settings import BacktestOptions, RiskOptions, SiteOptions
@@ -129,6 +131,7 @@ def run_backtest(
     folds = protocol.folds_of(trace, options.folds)
     task = dataclasses.replace(backtest_task(site, risk, options), advice=advice, memo=Memo())
     results, frontiers, hourly, placements = [], [], [], []
+    of_clusters: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
     for number, fold in enumerate(folds):
         recorded = dataclasses.replace(task, record=recorder_of(fold))
         calibrated = fit_and_calibrate(
@@ -160,11 +163,22 @@ def run_backtest(
                 "caution": lanes.caution,
             }
             table = pd.DataFrame(labels | metrics.summarise(played.outcome, live_vm_hours))
+            scores = {}
             if site.placement == "planned":
                 table["scenarios"] = tested[name].source
+            if tested[name].source != "rates":
+                scores = forecast_scores(
+                    name, policies[name], tested[name].state, trace.fleet, fold.test, task
+                )
             results.append(
-                table[: risk.seeds].assign(budget_met_in_calibration=tested[name].met, pooled_floor=floor)
+                table[: risk.seeds].assign(
+                    budget_met_in_calibration=tested[name].met, pooled_floor=floor, **scores
+                )
             )
+            for cluster, columns in played.by_cluster.items():
+                own = pd.DataFrame(labels | {"cluster": cluster} | columns)
+                of_clusters["clusters"].append(own[: risk.seeds].assign(risk=risk.risk))
+                of_clusters["clusters_frontier"].append(own[risk.seeds :])
             frontiers.append(table[risk.seeds :].assign(pooled_floor=floor))
             hourly.append(_hourly_table(trace, fold.test, played, risk).assign(policy=name, fold=number))
             if played.placements:
@@ -177,4 +191,5 @@ def run_backtest(
         folds=folds,
         calibrated=calibrated,
         kinds={name: policy.kind for name, policy in policies.items()},
+        more={name: pd.concat(tables, ignore_index=True) for name, tables in of_clusters.items()},
     )

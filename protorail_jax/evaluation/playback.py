@@ -19,7 +19,7 @@ from protorail_jax.core.padding import padded_fleet, staggered
 from protorail_jax.core.progress import silent
 from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
-from protorail_jax.evaluation import frontier, protocol
+from protorail_jax.evaluation import frontier, metrics, protocol
 from protorail_jax.evaluation.advised import advised, votes_on
 from protorail_jax.evaluation.planned import Forecasting, sweep_planned
 from protorail_jax.evaluation.restarts import at_restarts
@@ -54,6 +54,9 @@ class Played(NamedTuple):
     outcome: Outcome  # [L, T], summed over clusters
     caution: Array  # [L, T], mean over clusters
     placements: Placements | None  # of the kept lanes
+    by_cluster: dict[
+        int, dict[str, Array]
+    ]  # [L] columns for each cluster with a live VM, if there are several
 
 
 def forecast_of(name: str, policy: Policy, state: Any, cluster: ClusterHours, level: str) -> Forecast:
@@ -232,9 +235,14 @@ def play(
         sent = {name: _to_send(entry) for name, entry in entries.items()}
         play_all = functools.partial(_play_all, sent, level, lambda: None)
     totals: dict[str, Replayed] = {}
+    by_cluster: dict[str, dict[int, dict[str, Array]]] = {name: {} for name in entries}
+    live = [int(fleet.live[np.ix_(members, hours)].sum()) for members in clusters]
     for index, played in enumerate(spread(play_all, map(batch_of, calls))):
         for name, (replayed, first) in zip(entries, played, strict=True):
             totals[name] = _added(totals.get(name), replayed)
+            for cluster, *outcome in zip(calls[index].clusters, *replayed.outcome, strict=True):
+                if live[cluster] and not (alone or entries[name].rated_only):
+                    by_cluster[name][cluster] = metrics.summarise(Outcome(*outcome), live[cluster])
             if first is not None:
                 _keep(kept[name], [clusters[each] for each in calls[index].clusters], first)
         task.progress((index + 1) / len(calls))
@@ -245,6 +253,7 @@ def play(
             jax.tree.map(_single, totals[name].outcome),
             _single(totals[name].caution / len(clusters)),
             kept.get(name),
+            by_cluster[name],
         )
         for name in entries
     }

@@ -19,9 +19,7 @@ COLUMNS = (
     "p_value",
     "p_holm",
     "note",
-)
-SEEDS_MEAN = (
-    "Seeds measure the luck of training and of simulation, not how the result would hold on other data."
+    "unit",
 )
 
 Pair = tuple[str, str]  # policy, versus
@@ -30,12 +28,7 @@ Pair = tuple[str, str]  # policy, versus
 def wilcoxon(differences: np.ndarray) -> float:
     """The exact two-sided p-value. Zero differences are dropped, and with none left it is 1."""
     differences = differences[differences != 0]
-    if not len(differences):
-        return 1.0
-    if len(np.unique(np.abs(differences))) == len(differences):
-        return float(scipy.stats.wilcoxon(differences, method="exact").pvalue)
-    # With ties SciPy enumerates all 2ⁿ signs, which is too many beyond 20 seeds.
-    # This is the law of the sum of doubled midranks under random signs.
+    # The law of the sum of doubled midranks under random signs. With ties, SciPy would try all 2ⁿ signs.
     ranks = np.rint(2 * scipy.stats.rankdata(np.abs(differences))).astype(int)
     law = np.ones(1)
     for rank in ranks:
@@ -81,6 +74,7 @@ def _test(ours: np.ndarray, theirs: np.ndarray) -> dict[str, object]:
         "effect_size": rank_biserial(differences),
         "p_value": wilcoxon(differences),
         "note": note,
+        "unit": "seed",
     }
 
 
@@ -106,7 +100,12 @@ def significance(results: pd.DataFrame, metrics: Sequence[str], pairs: Iterable[
                     names = {"metric": metric, "policy": policy, "versus": versus, "setting": setting}
                     rows.append(names | _test(*both.T))
     table = pd.DataFrame(rows, columns=[*COLUMNS, "setting"] if has_settings else COLUMNS)
-    return table.assign(p_holm=table.groupby("metric")["p_value"].transform(lambda p: holm(p.to_numpy())))
+    return with_holm(table, ["metric"])
+
+
+def with_holm(table: pd.DataFrame, family: list[str]) -> pd.DataFrame:
+    """Adds `p_holm`. The rows that agree in the `family` columns are corrected together."""
+    return table.assign(p_holm=table.groupby(family)["p_value"].transform(lambda p: holm(p.to_numpy())))
 
 
 def too_few_seeds(table: pd.DataFrame) -> str | None:

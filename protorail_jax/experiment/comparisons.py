@@ -1,27 +1,57 @@
 """The tests and aggregates that every study gets, from its cells' joined tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+import scipy.stats
 
 from protorail_jax.evaluation.equal_risk import AT_RISK, by_seed
-from protorail_jax.evaluation.significance import Pair, significance
+from protorail_jax.evaluation.significance import Pair, rank_biserial, significance, wilcoxon, with_holm
 from protorail_jax.experiment.config import Tables
 
 _RESAMPLES = 2000
 _RUN = ["trace", "fold", "seed"]
+_COMPARED = ["metric", "policy", "versus", "setting"]
+# The table that holds each unit of workload, and the columns that tell two of them apart.
+UNITS = {
+    "trace": ("results", ["trace"]),
+    "week": ("results", ["trace", "fold"]),
+    "cluster": ("clusters", ["trace", "cluster"]),
+}
 
 
 def with_equal_risk(tables: Tables) -> Tables:
     """Back-tests' results gain the hosts at the budget, since as calibrated their hot rates differ."""
+    gained = {}
+    for name, swept in (("results", "frontier"), ("clusters", "clusters_frontier")):
+        if swept in tables and {"risk", "fold", *AT_RISK.values()} <= set(runs := tables[name]):
+            needs = {new: by_seed(runs, tables[swept], AT_RISK[new]) for new in AT_RISK if new not in runs}
+            gained[name] = runs.assign(**needs)
+    return {**tables, **gained}
+
+
+def all_tests(
+    tables: Tables, metrics: Sequence[str], pairs: Sequence[Pair] | None, swept: Sequence[str] = ()
+) -> dict[str, pd.DataFrame]:
+    """The tables of tests that the study's results allow, by name.
+
+    Args:
+        pairs: By default the first policy against each other one.
+        swept: The settings of --sweep.
+    """
     results = tables["results"]
-    if "frontier" not in tables or not {"risk", "fold", *AT_RISK.values()} <= set(results):
-        return tables
-    needs = {
-        name: by_seed(results, tables["frontier"], AT_RISK[name]) for name in AT_RISK if name not in results
-    }
-    return {**tables, "results": results.assign(**needs)}
+    metrics = list(dict.fromkeys([*metrics, *(name for name in AT_RISK if name in results)]))
+    first, *others = results["policy"].unique()
+    pairs = pairs or [(first, other) for other in others]
+    tested = {"significance": by_trace(results, metrics, pairs)}
+    if swept:
+        tested["significance_settings"] = between_settings(results, metrics, swept)
+    if len(over_workloads := over_units(tables, metrics, pairs)):
+        tested["significance_workloads"] = over_workloads
+    if "trace" in results or ("fold" in results and results["fold"].nunique() > 1):
+        tested["aggregate"] = aggregate(results, metrics, pairs)
+    return tested
 
 
 def by_trace(results: pd.DataFrame, metrics: Sequence[str], pairs: Sequence[Pair]) -> pd.DataFrame:
@@ -43,38 +73,83 @@ def between_settings(results: pd.DataFrame, metrics: Sequence[str], swept: Seque
     return by_trace(results.rename(columns=swapped), metrics, pairs).rename(columns=swapped)
 
 
-def aggregate(results: pd.DataFrame, metrics: Sequence[str], pairs: Sequence[Pair]) -> pd.DataFrame:
-    """Each pair's relative difference, averaged over traces, with a stratified bootstrap interval.
+def _paired(
+    table: pd.DataFrame, metrics: Sequence[str], pairs: Sequence[Pair], run: Sequence[str] = _RUN
+) -> Iterator[tuple[dict[str, str], pd.DataFrame]]:
+    """Each comparison's labels, and its two policies' values by run; NaN where one has none."""
+    table = table.assign(**{name: table.get(name, 0) for name in ("setting", "trace", "fold")})
+    for setting, part in table.groupby("setting", sort=False, dropna=False):
+        for metric in filter(part.__contains__, metrics):
+            by_run = part.astype({metric: float}).groupby([*run, "policy"])[metric].mean()
+            for pair in filter(set(part["policy"]).issuperset, pairs):
+                runs = by_run[by_run.index.isin(pair, "policy")].unstack()
+                yield dict(zip(_COMPARED, (metric, *pair, setting or ""), strict=True)), runs[list(pair)]
 
-    As in rliable (Agarwal et al., 2021), runs are resampled within each trace. Here a trace's folds are
-    resampled as well as its seeds, since seeds do not measure the workload.
+
+def over_units(tables: Tables, metrics: Sequence[str], pairs: Sequence[Pair]) -> pd.DataFrame:
+    """Paired tests of the relative change, with each trace, week or cluster as one observation.
+
+    Seeds are averaged first. The interval is Student's, since a bootstrap of so few units is too narrow.
     """
-    results = results.assign(**{name: results.get(name, 0) for name in ("setting", "fold")})
+    rows = []
+    for unit, (name, keys) in UNITS.items():
+        if name not in tables or not set(tables[name]) >= {*keys, "policy", "seed"} - {"trace"}:
+            continue
+        for labels, runs in _paired(tables[name], metrics, pairs, list(dict.fromkeys(_RUN + keys))):
+            ours, theirs = runs.dropna().groupby(keys).mean().to_numpy().T
+            changes = (ours - theirs)[theirs != 0] / np.abs(theirs[theirs != 0])
+            if len(changes) > 1:
+                mean = changes.mean()
+                reach = scipy.stats.t.ppf(0.975, len(changes) - 1) * scipy.stats.sem(changes)
+                rows.append(
+                    {"unit": unit, **labels, "units": len(changes)}
+                    | {"change": mean, "interval_low": mean - reach, "interval_high": mean + reach}
+                    | {"effect_size": rank_biserial(changes), "p_value": wilcoxon(changes)}
+                    | {"runs_left_out": len(runs) - len(runs.dropna())}
+                )
+    return with_holm(pd.DataFrame(rows), ["unit", "metric"]) if rows else pd.DataFrame()
+
+
+def aggregate(results: pd.DataFrame, metrics: Sequence[str], pairs: Sequence[Pair]) -> pd.DataFrame:
+    """rliable's aggregates (Agarwal et al., 2021) of each pair's relative change across traces.
+
+    As there, the intervals resample runs within each trace. Here a trace's folds are resampled as well as
+    its seeds, since seeds do not measure the workload.
+    """
     rows, rng = [], np.random.default_rng(0)
-    for setting, part in results.groupby("setting", sort=False, dropna=False):
-        for metric in metrics:
-            by_run = part.astype({metric: float}).pivot_table(metric, _RUN, "policy")
-            for policy, versus in filter(set(part["policy"]).issuperset, pairs):
-                both = by_run.reindex(columns=[policy, versus]).dropna()
-                traces = [own for _, own in both.groupby("trace") if own[versus].mean()]
-                runs = part.loc[part["policy"].isin([policy, versus]), _RUN].drop_duplicates()
-                names = {"metric": metric, "policy": policy, "versus": versus, "setting": setting or ""}
-                counts = {"traces": len(traces), "runs_left_out": len(runs) - sum(map(len, traces))}
-                rows.append(names | counts | (_change(traces, rng) if traces else {}))
-    columns = ["metric", "policy", "versus", "setting", "traces", "change", "interval_low", "interval_high"]
-    return pd.DataFrame(rows, columns=[*columns, "runs_left_out"])
+    for labels, runs in _paired(results, metrics, pairs):
+        traces = [own for _, own in runs.dropna().groupby("trace") if own.iloc[:, 1].mean()]
+        row = labels | {"traces": len(traces), "runs_left_out": len(runs) - sum(map(len, traces))}
+        row["unit"] = "fold and seed, within each trace"
+        changes = [
+            ((own.iloc[:, 0] - own.iloc[:, 1]) / abs(own.iloc[:, 1].mean())).unstack() for own in traces
+        ]
+        if changes:
+            found = _aggregates([each.to_numpy().reshape(1, -1) for each in changes])
+            resampled = _aggregates([_resampled(each.to_numpy(), rng) for each in changes])
+            for name, (value,) in found.items():
+                low, high = np.quantile(resampled[name], [0.025, 0.975])
+                stem = "interval" if name == "change" else name
+                row |= {name: value, f"{stem}_low": low, f"{stem}_high": high}
+        rows.append(row)
+    first = [*_COMPARED, "traces", "change", "interval_low", "interval_high", "runs_left_out"]
+    return pd.DataFrame(rows, columns=list(dict.fromkeys(first + [name for row in rows for name in row])))
 
 
-def _change(traces: Sequence[pd.DataFrame], rng: np.random.Generator) -> dict[str, float]:
-    """Of the first column against the second."""
-    pairs = [(runs.iloc[:, 0], runs.iloc[:, 1]) for runs in traces]
-    changes = [((ours - theirs) / abs(theirs.mean())).unstack().to_numpy() for ours, theirs in pairs]
-    low, high = np.nanquantile(np.mean([_resampled(each, rng) for each in changes], axis=0), [0.025, 0.975])
-    change = np.mean([np.nanmean(each) for each in changes])
-    return {"change": float(change), "interval_low": low, "interval_high": high}
+def _aggregates(traces: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """From each trace's [resamples, runs] changes, with NaN for a missing run."""
+    whole = np.all([np.isfinite(each).any(axis=1) for each in traces], axis=0)
+    traces = [each[whole] for each in traces]
+    means = [np.nanmean(each, axis=1) for each in traces]
+    return {
+        "change": np.mean(means, axis=0),
+        "median": np.median(means, axis=0),
+        "iqm": scipy.stats.trim_mean(np.hstack(traces), 0.25, axis=1, nan_policy="omit"),
+        "share_lower": np.mean([np.nanmean(1 - np.sign(each), axis=1) / 2 for each in traces], axis=0),
+    }
 
 
 def _resampled(runs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """[resamples] means of a [folds, seeds] table, in which a run that is missing is NaN."""
+    """[resamples, folds × seeds] from a [folds, seeds] table."""
     folds, seeds = (rng.integers(0, count, (_RESAMPLES, count)) for count in runs.shape)
-    return np.ma.masked_invalid(runs[folds[:, :, None], seeds[:, None]]).mean(axis=(1, 2)).filled(np.nan)
+    return runs[folds[:, :, None], seeds[:, None]].reshape(_RESAMPLES, -1)

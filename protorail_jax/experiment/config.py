@@ -94,6 +94,7 @@ class Experiment:
     pairs: tuple[Pair, ...] | None = None  # to test; by default the first policy against each other one
     one_report: bool = False  # `report` takes all traces and swept settings at once, and not each alone
     defaults: Callable[[Run], Mapping[str, Any]] = lambda run: {}  # for flags that are not given
+    varies: tuple[str, ...] = ()  # flags that the cells vary themselves, which are therefore refused
 
 
 def read_config(path: Path) -> Experiment:

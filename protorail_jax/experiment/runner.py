@@ -15,7 +15,6 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import counted, printable
 from protorail_jax.evaluation import significance
 from protorail_jax.evaluation.curves import COLUMNS
-from protorail_jax.evaluation.equal_risk import AT_RISK
 from protorail_jax.evaluation.runner_options import RunnerOptions
 from protorail_jax.experiment import comparisons, own_flags, training, work
 from protorail_jax.experiment.config import Cell, Data, Experiment, Run, Tables, read_config
@@ -94,6 +93,8 @@ def _prepared(config: Path, experiment: Experiment, run: Run, variants: Sequence
     parts, loaded = [], dict[str, Data]()
     for variant in variants:
         given = Run({**run.flags, **variant.flags}, run.quick, trace=variant.trace)
+        if fixed := [flag for flag in experiment.varies if flag in given.flags]:
+            raise InputError(f"{config} varies --{fixed[0]} itself; leave it out, or use compare.py.")
         with _blaming(config), own_flags.set_to(given.flags):
             own = dataclasses.replace(given, flags={**experiment.defaults(given), **given.flags})
             data = experiment.load(own)
@@ -182,20 +183,6 @@ class _Study:
         }
         write_config(self.store.out, first.data, record)
 
-    def _tested(self, tables: Tables, swept: Sequence[str] = ()) -> dict[str, pd.DataFrame]:
-        results = tables["results"]
-        metrics = list(
-            dict.fromkeys([*self.experiment.metrics, *(name for name in AT_RISK if name in results)])
-        )
-        first, *others = results["policy"].unique()
-        pairs = self.experiment.pairs or [(first, other) for other in others]
-        tested = {"significance": comparisons.by_trace(results, metrics, pairs)}
-        if swept:
-            tested["significance_settings"] = comparisons.between_settings(results, metrics, swept)
-        if "trace" in results:
-            tested["aggregate"] = comparisons.aggregate(results, metrics, pairs)
-        return tested
-
     def _own_report(
         self, part: _Part, tables: Tables, tested: pd.DataFrame, out: Path, label: str | None
     ) -> None:
@@ -223,7 +210,8 @@ class _Study:
     def report(self, saved: Mapping[str, Computed]) -> None:
         tables = _joined([(part.variant, *each) for part in self.parts for each in part.finished(saved)])
         swept = [part.variant.swept for part in self.parts if part.variant.swept]
-        tested, out = self._tested(tables, swept), self.store.out
+        metrics, pairs, out = self.experiment.metrics, self.experiment.pairs, self.store.out
+        tested = comparisons.all_tests(tables, metrics, pairs, swept)
         for name, table in {**tables, **tested}.items():
             files.write_csv(out / f"{name}.csv", table)
         if self.experiment.one_report or self.parts[0].variant.folder(out) == out:
@@ -231,10 +219,16 @@ class _Study:
         else:  # the config knows neither traces nor sweeps, and would pool them
             for part in self.parts:
                 if own := _joined([(_PLAIN, *each) for each in part.finished(saved)]):
-                    self._own_report(
-                        part, own, self._tested(own)["significance"], part.variant.folder(out), None
-                    )
-        self.say(significance.SEEDS_MEAN)
+                    of_own = comparisons.all_tests(own, metrics, pairs)["significance"]
+                    self._own_report(part, own, of_own, part.variant.folder(out), None)
+        self.say(
+            "Seeds measure only the luck of training and of simulation. "
+            + (
+                "significance_workloads.csv has the tests over traces, weeks or clusters."
+                if "significance_workloads" in tested
+                else "To test whether the result holds on other data, add --folds or --traces."
+            )
+        )
         family = tested["significance"]
         if warning := significance.too_few_seeds(
             family[family["trace"] == self.parts[0].variant.trace] if "trace" in family else family
@@ -266,8 +260,8 @@ def run_experiment(
         say(f"Cells still missing: {missing}. The shard that ends last writes the tables.")
         return list(failures)
     study.write_record(saved, failures)
-    if saved:
-        with files.locked(out):  # shards may end together
+    with files.locked(out), store.dropping_stale_tables():  # shards may end together
+        if saved:
             study.write_training(saved, options.tensorboard)
-        study.report(saved)
+            study.report(saved)
     return list(failures)

@@ -1,5 +1,6 @@
 """Finished cells on disk: one zip of Parquet tables each, written atomically."""
 
+import contextlib
 import dataclasses
 import hashlib
 import io
@@ -7,6 +8,7 @@ import json
 import re
 import types
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,10 @@ from protorail_jax.experiment.config import Cell, Tables
 
 FORMAT_VERSION = 1
 _RECORD = "cell.json"
+_TABLE_SUFFIXES = (".csv", ".md", ".tex", ".png", ".pdf")
+_STANDARD_TABLES = (
+    "results.csv frontier.csv significance.csv significance_settings.csv aggregate.csv curves.csv"
+)
 
 
 class Keyed(NamedTuple):
@@ -83,6 +89,33 @@ class Store:
 
     def claim(self, experiment: str) -> None:
         files.write_json(self._manifest, {"format_version": FORMAT_VERSION, "experiment": experiment})
+
+    @contextlib.contextmanager
+    def dropping_stale_tables(self) -> Iterator[None]:
+        """Deletes the tables and figures that the last run wrote, unless this block writes them again."""
+
+        def stamps() -> dict[str, tuple[int, int]]:
+            paths = (
+                path for path in self.out.rglob("*") if path.suffix in _TABLE_SUFFIXES and path.is_file()
+            )
+            return {
+                p.relative_to(self.out).as_posix(): (p.stat().st_ino, p.stat().st_mtime_ns) for p in paths
+            }
+
+        listing, before = self._manifest.with_name("written.txt"), stamps()
+        last = (
+            listing.read_text("utf-8", "replace").splitlines()
+            if listing.exists()
+            else _STANDARD_TABLES.split()
+        )
+        try:
+            yield
+        finally:
+            now = stamps()
+            written = [name for name in now if now[name] != before.get(name)]
+            for name in (now.keys() & last) - set(written):
+                (self.out / name).unlink()
+            files.write_text(listing, "".join(f"{name}\n" for name in sorted(written)))
 
     def _path(self, item: Keyed) -> Path:
         readable = re.sub(r"[^A-Za-z0-9]+", "_", item.cell.name).strip("_")[:80]

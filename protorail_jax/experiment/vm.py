@@ -14,6 +14,7 @@ from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.equal_risk import pooled
 from protorail_jax.evaluation.policies import policy_of
 from protorail_jax.evaluation.runner_options import ModelKeeping
+from protorail_jax.evaluation.scores import SCORES
 from protorail_jax.experiment import training
 from protorail_jax.experiment.config import Cell, Run, Tables
 from protorail_jax.policy import Policy
@@ -33,6 +34,8 @@ FORMATS = {
     "moved_per_day": ".1%",
     "hosts_at_risk": ".2f",
     "hosts_at_10x_risk": ".2f",
+    "pinball_cores": ".3f",
+    "coverage": ".1%",
 }
 QUICK_VMS, QUICK_DAYS, QUICK_STEPS = 120, 12, 40
 
@@ -162,8 +165,11 @@ def summary(tables: Tables) -> pd.DataFrame:
     table = pooled(results, labels)
     by_seed = results.groupby([*labels, "seed"], sort=False)["hosts_mean"].mean()
     table.insert(len(labels) + 1, "hosts_sd", by_seed.groupby(labels, sort=False).std().to_numpy())
-    at_risk = results.groupby(labels, sort=False)[["hosts_at_risk", "hosts_at_10x_risk"]]
-    return table.join(at_risk.agg(lambda hosts: hosts.mean(skipna=False)), on=labels)
+    by_label, scores = results.groupby(labels, sort=False), [name for name in SCORES if name in results]
+    if "scenarios" in results:
+        table = table.join(by_label["scenarios"].first(), on=labels)
+    more = by_label[[*scores, "hosts_at_risk", "hosts_at_10x_risk"]]
+    return table.join(more.agg(lambda values: values.mean(skipna=False)), on=labels)
 
 
 def conditions(run: Run) -> str:

@@ -22,10 +22,11 @@ from protorail_jax.telemetry.synthetic import synthetic_trace
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).resolve().parents[2]
-TINY = ["--quick", "--synthetic_vms=40", "--synthetic_days=6", "--host_cores=32", "--placement=repack"]
+TINY = ["--quick", "--synthetic_vms=40", "--synthetic_days=6", "--host_cores=32"]
 
 
 def run(config, out, *flags):
+    flags = ["--placement=repack"] * (config != "headroom") + [*flags]
     config = config if isinstance(config, Path) else ROOT / "experiments" / f"{config}.py"
     main.main(main.parse(["protorail", "experiment", f"--config={config}", f"--out={out}", *TINY, *flags]))
     return pd.read_csv(out / "results.csv")

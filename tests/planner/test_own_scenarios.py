@@ -13,6 +13,7 @@ from protorail_jax.baselines.oracle import Oracle
 from protorail_jax.evaluation import look_ahead
 from protorail_jax.evaluation.backtest import backtest_task, run_backtest
 from protorail_jax.evaluation.policies import policy_of
+from protorail_jax.evaluation.scores import forecast_scores
 from protorail_jax.planner.scenarios import scenarios_from
 from protorail_jax.policy import Beliefs, Scenarios
 from protorail_jax.settings import BacktestOptions, ModelOptions, RiskOptions, SiteOptions
@@ -111,3 +112,26 @@ def test_scenarios_without_the_planner_are_refused():
 def test_a_bad_tuning_is_refused(text):
     with pytest.raises(pr.InputError, match="--tuning="):
         backtest_task(SITE, RiskOptions(), BacktestOptions(tuning=text))
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoLevels(pr.Policy):
+    odds: float  # of 60% use; else it is 20%
+
+    def scenarios(self, parameters, history, recent):
+        cores = recent.vcpus[:, None, None] * jnp.array([0.2, 0.6])[:, None]
+        return Scenarios(cores, jnp.zeros(2), weight=jnp.array([1 - self.odds, self.odds]))
+
+
+@pytest.mark.parametrize(("odds", "pinball", "coverage"), [(0.05, 0.9 * 0.3 * 8, 0), (0.2, 0.1 * 0.1 * 8, 1)])
+def test_the_scores_are_of_the_weighted_quantile(odds, pinball, coverage):
+    ones = np.ones((8, 96), np.float32)  # one group of 8 cores, half in use
+    fleet = synthetic_trace(vms=8, days=4).fleet._replace(cpu=ones / 2, live=ones > 0, vcpus=ones)
+    scores = forecast_scores("mine", TwoLevels(odds), None, fleet, np.arange(60, 96), pr.Task(SITE, 0.1))
+    assert (*scores["pinball_cores"], *scores["coverage"]) == pytest.approx((pinball, coverage), 1e-4)
+
+
+@pytest.mark.parametrize("odds", [np.nan, -0.5])
+def test_weights_that_are_no_odds_are_refused_before_a_replay(odds):
+    with pytest.raises(pr.InputError, match="Policy mine gave scenarios that"):
+        backtest({"mine": TwoLevels(odds)})
