@@ -1,6 +1,7 @@
-"""What commit 5112734 wrote still opens. Never regenerate `released/`: it stands for users' files.
+"""What earlier releases wrote still opens. Never regenerate `released/`: it stands for users' files.
 
-It was made from `ingest --synthetic_vms=12 --synthetic_days=5`, with the flags that these tests use.
+It was made from `ingest --synthetic_vms=12 --synthetic_days=5`, with the flags that these tests use, by
+commit 5112734 or by the commit that a folder is named after.
 """
 
 import dataclasses
@@ -89,20 +90,40 @@ def test_a_feedback_log_that_cannot_replay_becomes_advice(policy, gone, tmp_path
     assert model.policy.rule.tells_kinds and len(pd.read_csv(tmp_path / "advice.csv")) == len(votes)
 
 
-def test_a_study_folder_opens_with_every_cell(tmp_path, capsys):
-    out, config = shutil.copytree(RELEASED / "study", tmp_path / "study"), tmp_path / "study.py"
+@pytest.mark.parametrize("release", ["", "3b42e88", "e596bed"])
+def test_a_tidy_table_reads_back_as_it_was_written(release):
+    path = RELEASED / release / "fleet.parquet"
+    pd.testing.assert_frame_equal(pr.ingest(path), pd.read_parquet(path))
+    assert pr.load_trace(path).synthetic
+
+
+def test_a_checkpoint_of_format_3_gives_the_same_rates():
+    folder, columns = RELEASED / "3b42e88", ["rate", "advised_rate", "logit", "prototype", "exemplar_vm"]
+    rates, then = pr.recommend(FLEET, folder), pd.read_csv(folder / "rates.csv")
+    pd.testing.assert_frame_equal(rates[columns], then[columns], atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.slow
+def test_the_feedback_log_of_that_checkpoint_replays_to_the_same_model():
+    folder = RELEASED / "3b42e88"
+    flags = {"steps": 100, "prototypes": 4, "action_threshold": 0, "risk": 0.01, "host_cores": 32}
+    model = pr.train(FLEET, feedback=folder / "feedback.jsonl", query_budget=3, **flags)
+    model = dataclasses.replace(model, caution=pr.load_checkpoint(folder).caution)
+    rates, then = pr.recommend(FLEET, model), pd.read_csv(folder / "rates.csv")
+    assert list(rates["prototype"]) == list(then["prototype"])
+    assert rates["advised_rate"].to_numpy() == pytest.approx(then["advised_rate"], abs=0.02)
+
+
+@pytest.mark.parametrize("release", ["", "3b42e88", "e596bed"])
+def test_a_study_folder_opens_with_every_cell(release, tmp_path, capsys):
+    out, config = shutil.copytree(RELEASED / release / "study", tmp_path / "study"), tmp_path / "study.py"
     shutil.copy(RELEASED / "study_config.py", config)
-    flags = [
-        f"--config={config}",
-        f"--data={FLEET}",
-        f"--out={out}",
-        "--steps=20",
-        "--seeds=2",
-        "--host_cores=32",
-    ]
-    main.main(main.parse(["protorail", "experiment", *flags, "--ignore_code_changes"]))
-    assert "Cells: 5, of which 5 are saved already" in capsys.readouterr().out
-    then = pd.read_csv(RELEASED / "study" / "results.csv")
+    then = pd.read_csv(out / "results.csv")
+    policies = then["policy"].unique()
+    flags = [f"--config={config}", f"--data={FLEET}", f"--out={out}", f"--policies={','.join(policies)}"]
+    flags += ["--steps=20", "--seeds=2", "--host_cores=32", "--ignore_code_changes"]
+    main.main(main.parse(["protorail", "experiment", *flags]))
+    assert f"of which {len(policies)} are saved already" in capsys.readouterr().out
     pd.testing.assert_frame_equal(pd.read_csv(out / "results.csv")[list(then)], then)
 
 
