@@ -16,14 +16,15 @@ import pandas as pd
 from protorail_jax.jobs import backtest as backtest_job
 from protorail_jax.jobs import collect as collect_job
 from protorail_jax.jobs import export as export_job
-from protorail_jax.jobs import ingest as ingest_job
 from protorail_jax.jobs import plan as plan_job
 from protorail_jax.jobs import recommend as recommend_job
 from protorail_jax.jobs import settings
 from protorail_jax.jobs import train as train_job
-from protorail_jax.jobs.inputs import read_trace
 from protorail_jax.policy import Policy
 from protorail_jax.telemetry import tidy
+from protorail_jax.telemetry.audit import Audit
+from protorail_jax.telemetry.hourly import Hourly
+from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained import checkpoint
 from protorail_jax.trained.model import Model
@@ -47,11 +48,19 @@ def _path(out: PathLike | None) -> Path | None:
     return None if out is None else Path(out)
 
 
+def _read(data: Data, options: Mapping[str, Any]) -> tuple[Hourly, Audit]:
+    hourly, audit = load_hourly(settings.IngestSettings.of(_flags(options, data=data)).data, _table(data))
+    for text in audit.warnings:
+        _LISTENER.warn(text)
+    return hourly, audit
+
+
 def collect(source: str, out: PathLike, **options: Any) -> None:
     """Reads a platform's hosts, VMs and usage, and adds them to the estate folder `out`.
 
     Args:
         source: The platform's address, such as "vsphere://HOST".
+        out: The estate's folder, which is made on the first run.
         options: The flags of the `collect` command.
     """
     collect_job.run(settings.CollectSettings.of({"source": source, **options}), Path(out), _LISTENER)
@@ -64,19 +73,18 @@ def ingest(data: Data = None, **options: Any) -> pd.DataFrame:
         data: A DataFrame, anything that `--data` takes, or None for the synthetic fleet.
         options: The flags of the `ingest` command.
     """
-    given = settings.IngestSettings.of(_flags(options, data=data))
-    hourly, audit = ingest_job.run(given, None, None, _table(data))
-    for text in audit.warnings:
-        warnings.warn(text, stacklevel=2)
-    return tidy.to_frame(hourly)
+    return tidy.to_frame(_read(data, options)[0])
 
 
 def load_trace(data: Data = None, **options: Any) -> Trace:
-    """Reads telemetry as `ingest` does, but returns arrays: a Trace with `fleet` and `vm_ids`."""
-    trace, audit = read_trace(settings.IngestSettings.of(_flags(options, data=data)).data, _table(data))
-    for text in audit.warnings:
-        warnings.warn(text, stacklevel=2)
-    return trace
+    """Reads telemetry into arrays: a Trace with `fleet` and `vm_ids`. Each replica of a container is a VM.
+
+    Args:
+        data: As in `ingest`.
+        options: The flags of the `ingest` command.
+    """
+    hourly, audit = _read(data, options)
+    return tidy.to_trace(hourly, audit.source, audit.synthetic).by_replica()
 
 
 def backtest(
@@ -152,7 +160,13 @@ def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> p
 
 
 def export(model: Model | PathLike, out: PathLike, **options: Any) -> None:
-    """Writes a Model or checkpoint to `out` as a `jax.export` function, and its signature in `out`.json."""
+    """Writes a model as a `jax.export` function, which needs only JAX to run.
+
+    Args:
+        model: A Model, or the path of a checkpoint.
+        out: The file to write. Its signature goes to `out`.json.
+        options: The flags of the `export` command.
+    """
     export_job.run(settings.ExportSettings.of(options), model, Path(out), _LISTENER)
 
 

@@ -54,7 +54,7 @@ def _backtest(given: settings.BacktestSettings, flags: argparse.Namespace) -> No
 def _ingest(given: settings.IngestSettings, flags: argparse.Namespace) -> None:
     from protorail_jax.jobs import ingest
 
-    _, audit = ingest.run(given, flags.out, flags.audit)
+    audit = ingest.run(given, flags.out, flags.audit)
     say([*audit.lines(), f"Wrote {flags.out}"])
 
 

@@ -103,6 +103,7 @@ def _traces(path: Path, given: dict[str, object]) -> dict[str, dict[str, Any]]:
 
 
 def execute(flags: argparse.Namespace) -> None:
+    """Runs the study, once for each trace and swept setting."""
     options = RunnerOptions(**cli_flags.given(flags, RunnerOptions))
     given = cli_flags.given(flags, *_RECORDS)
     for record in _RECORDS:

@@ -57,6 +57,7 @@ def _add_arguments(parser: argparse.ArgumentParser, name: str) -> None:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    """The flags in `argv`, which starts with the program's name. Exits on a bad one."""
     try:
         words = list(map(_with_home, absl_flags.FLAGS.read_flags_from_files(argv[1:], force_gnu=True)))
     except (absl_flags.Error, UnicodeError) as error:

@@ -87,7 +87,7 @@ def jit_small_steps(
 
 
 def one_cpu_device() -> bool:
-    """Then loops take their items one after another, so none waits. Other devices take them side by side."""
+    """Whether JAX has a single CPU device, on which loops take their items in turn and not side by side."""
     return jax.default_backend() == "cpu" and jax.local_device_count() == 1
 
 
@@ -102,9 +102,8 @@ def as_one_kernel(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
 
     # The barriers keep XLA from folding constants into the call, which would leave arguments unused.
     results = jax.jit(using_all)(*lax.optimization_barrier(arguments))
-    return lax.optimization_barrier(set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false"))[
-        0
-    ]
+    marked = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier(marked)[0]
 
 
 def lane_by_lane(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
@@ -116,7 +115,7 @@ def lane_by_lane(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
 
 
 def side_by_side(function: Callable[[ItemT], ResultT], items: ItemT) -> ResultT:
-    """`vmap`, but one item goes without: each of its loops would get a bound for every element."""
+    """`vmap` over `items`. A single item is called directly, since vmap would slow its loops."""
     if len(jax.tree.leaves(items)[0]) > 1:
         return jax.vmap(function)(items)
     return jax.tree.map(lambda field: field[None], function(jax.tree.map(lambda field: field[0], items)))
@@ -138,7 +137,7 @@ def cores() -> int:
 
 
 def in_threads(function: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> list[ResultT]:
-    """Maps in order. A compiled loop runs on one core without the GIL, so threads fill the others."""
+    """`[function(item) for item in items]` on all cores. Compiled loops release the GIL."""
     items = list(items)
     if min(_threads(), len(items)) <= 1:
         return [function(item) for item in items]

@@ -33,6 +33,7 @@ def as_text(content: bytes, name: str) -> str:
 
 
 def read_text(path: str | Path, flag: str) -> str:
+    """A user's text file. `flag` is the one that named it, for messages."""
     try:
         return as_text(Path(path).expanduser().read_bytes(), str(path))
     except OSError as error:
@@ -188,12 +189,13 @@ def _inert(cell: Any) -> Any:
 
 
 def inert(table: "pd.DataFrame") -> "pd.DataFrame":
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """The table with an apostrophe before each text that a spreadsheet would run as a formula."""
     text_columns = [name for name, dtype in table.dtypes.items() if dtype.kind in "OU"]
     return table.assign(**{str(name): table[name].map(_inert) for name in text_columns})
 
 
 def write_csv(path: Path, table: "pd.DataFrame") -> None:
+    """Writes the table for a spreadsheet, which will run none of its cells."""
     with replacing(path) as partial:
         inert(table).to_csv(partial, index=False)
 

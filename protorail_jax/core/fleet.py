@@ -71,6 +71,7 @@ class Fleet(NamedTuple):
 
 
 def hour_of_week(moment: np.datetime64) -> np.int32:
+    """From 0, which is Monday 00:00 UTC, to 167."""
     return np.int32((moment.astype("datetime64[h]") - _A_MONDAY).astype(np.int64) % HOURS_PER_WEEK)
 
 

@@ -39,6 +39,7 @@ class History(NamedTuple):
     fine_cpu: Array | None = None  # [W, N, V] the peak of each slot, with --step_minutes under 60
 
     def last(self, hours: int) -> "History":
+        """The newest `hours` of the window."""
         return jax.tree.map(lambda rows: rows[len(rows) - hours :], self)
 
     @property
@@ -143,7 +144,14 @@ def map_history(
     width: int,
     effort: Effort = "full",
 ) -> Any:
-    """Stacks `function(shared, history, present)` over the ascending `hours`. `function` is hashable."""
+    """Stacks `function(shared, history, present)` over the ascending `hours`.
+
+    Args:
+        function: Decides one hour. It must be hashable, since it keys the compiled code.
+        shared: Arrays that every hour gets, such as a model's parameters.
+        width: The hours of each history window.
+        effort: How hard the compiler works.
+    """
     # Blocks of one length share one compilation, whatever the number of hours.
     length = HOURS_PER_DAY if len(hours) > 1 else 1
     at_once, present = _hours_at_once(length, width * len(fleet.live)), present_of(fleet, hours)

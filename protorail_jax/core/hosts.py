@@ -15,5 +15,5 @@ class Hosts(NamedTuple):
 
     @classmethod
     def alike(cls, count: int, cores: float = 48.0, memory_gb: float = 1024.0) -> "Hosts":
-        """A table of `count` identical hosts."""
+        """A table of `count` hosts, each with `cores` CPUs and `memory_gb` GiB."""
         return cls(np.full(count, cores, np.float32), np.full(count, memory_gb, np.float32))

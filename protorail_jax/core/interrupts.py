@@ -31,6 +31,7 @@ def _stop(number: int, _: object = None) -> None:
 
 
 def install() -> None:
+    """Takes over Ctrl-C and SIGTERM, unless the parent process has them ignored."""
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)

@@ -35,6 +35,7 @@ class Notice(NamedTuple):
 
 
 def causes_of(notices: Iterable[Notice]) -> list[Cause]:
+    """The causes that the notices have, each once and in the order of CAUSES."""
     found = {notice.cause for notice in notices}
     return [cause for cause in CAUSES if cause in found]
 

@@ -11,7 +11,7 @@ def round_size(vms: int) -> int:
 
 
 def staggered(vms: int) -> int:
-    """Rows of whole KiB compete for a few places in the cache, which slows forecasts by a third."""
+    """A number of VMs whose rows are not whole KiB. Those share cache lines, which costs a third."""
     return vms + 16 * (vms % 256 == 0)
 
 

@@ -37,6 +37,7 @@ def joined(address: str, own_modules: Iterable[types.ModuleType]) -> Iterator[An
 
 
 def check_worker(package_digest: str) -> None:
+    """Refuses to work unless this machine has the code that the driver's `package_digest` is of."""
     if sources.package_digest() != package_digest:
         raise InputError(
             f"The worker's code or libraries differ from the driver's; it has {sources.versions()}."

@@ -19,13 +19,13 @@ from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.evaluation.protocol import folds_of
 from protorail_jax.evaluation.verdict import Verdict, judge, leanest, subject_of
 from protorail_jax.jobs import backtest_files
-from protorail_jax.jobs.inputs import read_trace
 from protorail_jax.jobs.settings import BacktestSettings, Listener, TrainSettings
 from protorail_jax.kitl.session import Session
 from protorail_jax.learning.prototype_policy import has_prototypes, tells_kinds
 from protorail_jax.policy import Policy, Task
 from protorail_jax.report.backtested import CURRENT, Backtested, Conditions, Deployment
 from protorail_jax.settings import BacktestOptions
+from protorail_jax.telemetry.load import load
 from protorail_jax.trained import checkpoint
 from protorail_jax.trained.model import Model, check_deployable, model_of
 
@@ -100,7 +100,13 @@ def run(
     table: pd.DataFrame | None = None,
     own: Mapping[str, Policy] | None = None,
 ) -> tuple[Backtested, list[str]]:
-    """The result, and what to tell the user about the files. `own` policies join the named ones."""
+    """Runs a back-test, and returns it with the lines to print about its files.
+
+    Args:
+        out: The folder to write; None writes nothing.
+        table: Telemetry that stands in for `--data`.
+        own: The user's policies by name, which join those of `--policies`.
+    """
     policies, site = _policies(settings, own or {}), settings.site
     task = backtest_task(site, settings.risk, settings.backtest)
     if out:
@@ -108,7 +114,8 @@ def run(
     feedback = Session(settings.expert, settings.queries, policies, out, settings.backtest.folds)
     settings = dataclasses.replace(settings, risk=feedback.seeded(settings.risk))
     rows = read_rows(settings.advice.advice, settings.data)
-    trace, audit = read_trace(settings.data, table)
+    trace, audit = load(settings.data, table)
+    trace = trace.by_replica()
     check_inputs(trace, site, settings.risk)
     folds = folds_of(trace, settings.backtest.folds)  # refuses too little data before anything is printed
     rows += feedback.carried_over(trace, site, [fold.calibration[0] for fold in folds])
@@ -139,10 +146,8 @@ def run(
     for name in with_kinds[:1]:
         _, trained = unwrapped(policies[name], backtest.calibrated[name].state)
         check_targets(votes, [*trained.names[0].values()])
-    lines, verdict = (
-        feedback.finish(rows),
-        judge(backtest, settings.risk.risk, by_peak=site.placement == "planned"),
-    )
+    lines = feedback.finish(rows)
+    verdict = judge(backtest, settings.risk.risk, by_peak=site.placement == "planned")
     conditions = Conditions(site, settings.risk, settings.current, settings.expert)
     deployment = _deployment(verdict, policies, settings, task, table is not None)
     done = Backtested(conditions, trace, audit, policies, placed, backtest, verdict, deployment)

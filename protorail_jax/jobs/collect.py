@@ -9,11 +9,11 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.text import counted
 from protorail_jax.jobs.settings import CollectSettings, Listener
 from protorail_jax.telemetry.collect import folder, records
-from protorail_jax.telemetry.collect.history import History
+from protorail_jax.telemetry.collect.history import UsageStore
 
 
 def run(settings: CollectSettings, out: Path, listener: Listener) -> list[str]:
-    """Changes `out` only once everything has been read. Gives the lines to print."""
+    """Adds to the estate in `out`, once everything has been read. Returns the lines to print."""
     options = settings.source
     try:
         client = importlib.import_module(f"protorail_jax.telemetry.collect.{options.platform}")
@@ -30,7 +30,7 @@ def run(settings: CollectSettings, out: Path, listener: Listener) -> list[str]:
             if not (inventory.hosts and inventory.vms):
                 raise InputError(f"{options.source} shows no host or no VM; check the account's privileges.")
             hosts, vms = records.tables(inventory)
-            history = History(out / folder.USAGE, vms)
+            history = UsageStore(out / folder.USAGE, vms)
             empty = {folder.HOSTS: folder.empty_columns(hosts), folder.VMS: folder.empty_columns(vms)}
             hosts, of_hosts = folder.with_own_columns(hosts, out / folder.HOSTS, "host", earlier)
             vms, of_vms = folder.with_own_columns(vms, out / folder.VMS, "unique_id", earlier)

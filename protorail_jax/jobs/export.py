@@ -13,7 +13,7 @@ from protorail_jax.trained.model import Model
 def run(
     settings: ExportSettings, model: Model | str | os.PathLike[str], out: Path, listener: Listener
 ) -> tuple[Path, Path]:
-    """Returns the files that it wrote."""
+    """Exports `model`, or the checkpoint at that path, to `out`. Returns the files that it wrote."""
     files.check_outputs(exporting.paths_of(out), model_files(model, settings.parts))
     model = read_model(model, settings.parts)
     for caveat in model.caveats():

@@ -2,31 +2,24 @@
 
 from pathlib import Path
 
-import pandas as pd
-
 from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 from protorail_jax.jobs.settings import IngestSettings
 from protorail_jax.telemetry import tidy
 from protorail_jax.telemetry.audit import Audit
-from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.load import load_hourly
 
 
-def run(
-    settings: IngestSettings,
-    out: Path | None,
-    audit_out: Path | None = None,
-    table: pd.DataFrame | None = None,
-) -> tuple[Hourly, Audit]:
-    if out and out.suffix.lower() not in (".parquet", ".csv"):
+def run(settings: IngestSettings, out: Path, audit_out: Path | None = None) -> Audit:
+    """Writes the tidy table to `out`, and the audit as JSON to `audit_out`."""
+    if out.suffix.lower() not in (".parquet", ".csv"):
         raise InputError(f"--out={out} must end in .parquet or .csv.")
     files.check_outputs(filter(None, (out, audit_out)), settings.data.paths)
-    hourly, audit = load_hourly(settings.data, table)
-    if out and out.suffix.lower() == ".csv":
+    hourly, audit = load_hourly(settings.data)
+    if out.suffix.lower() == ".csv":
         tidy.write_tidy_csv(out, hourly)
-    elif out:
+    else:
         tidy.write_tidy_parquet(out, hourly, audit.synthetic, audit.notices)
     if audit_out:
         files.write_json(audit_out, audit.as_dict())
-    return hourly, audit
+    return audit

@@ -131,7 +131,10 @@ def run(
     table: pd.DataFrame | None = None,
     previous_table: pd.DataFrame | None = None,
 ) -> tuple[Recommendation, list[str]]:
-    """The result, and what to tell the user. The two tables stand in for `--data` and `--previous`."""
+    """Rates the VMs with `model`, or the checkpoint at that path. Also returns the lines to print.
+
+    `out` is the file to write, if any. The two tables stand in for `--data` and `--previous`.
+    """
     recommend_files.check(out, settings, model_files(model, settings.parts))
     model, output, rendered = read_model(model, settings.parts), settings.output, Rendered()
     with recommend_files.claimed(out, output.format) if out else contextlib.nullcontext():

@@ -63,7 +63,7 @@ class JobSettings:
 
     @classmethod
     def of(cls, flags: Mapping[str, Any]) -> Self:
-        """Deals flags to the records that have them."""
+        """The settings for these `flags`, each passed to the record that declares it."""
         defaults = cls.defaults()
         for name in flags.keys() - defaults.keys():
             hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, defaults, 1))

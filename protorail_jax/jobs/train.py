@@ -9,7 +9,6 @@ import pandas as pd
 from protorail_jax.advice.table import read_rows
 from protorail_jax.advice.targets import check_targets, votes_of
 from protorail_jax.core import files, interrupts, own_files
-from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.text import counted, percent
 from protorail_jax.evaluation import protocol
@@ -65,7 +64,10 @@ def _write(
 def run(
     settings: TrainSettings, out: Path | None, listener: Listener, table: pd.DataFrame | None = None
 ) -> tuple[Model, list[str]]:
-    """The model of the first seed, calibrated on the data's last hours, and what to tell the user."""
+    """Returns the first seed's model, calibrated on the data's last hours, and the lines to print.
+
+    `out` is the folder to write, if any. A `table` stands in for `--data`.
+    """
     if out:
         files.check_output_folder(out / "checkpoint")
     if settings.own.tensorboard:
@@ -132,9 +134,7 @@ def _train(
         f"Caution is {model.caution.value:.2f}{spread}, for {percent(risk.risk)} hot host-hours.",
     ]
     if cost := model.caution.margin_cost:
-        more = ", and three weeks of data would lower it" * (
-            len(trace.fleet.observed_hours()) < 3 * HOURS_PER_WEEK
-        )
+        more = ", and three weeks of data would lower it" if days < 21 else ""
         lines.append(f"Its margin for doubt costs {cost:.0%} more hosts than just keeping the budget{more}.")
     if tells_kinds(policy):
         lines.append(f"Kinds: {', '.join(prototype.name for prototype in model.prototypes)}.")

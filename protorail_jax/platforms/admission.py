@@ -7,7 +7,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Literal
 
-from protorail_jax.platforms.manifests import Object, Skip, dig, listed, quantity
+from protorail_jax.platforms.manifests import Object, Skip, dig, objects_at, quantity
 
 MILLICORE = Decimal("0.001")
 Role = Literal["main", "sidecar", "init"]
@@ -81,9 +81,9 @@ class Pod:
         self.containers = [
             *(
                 _admitted(each, "sidecar" if each.get("restartPolicy") == "Always" else "init", own)
-                for each in listed(spec, "initContainers")
+                for each in objects_at(spec, "initContainers")
             ),
-            *(_admitted(each, "main", own) for each in listed(spec, "containers")),
+            *(_admitted(each, "main", own) for each in objects_at(spec, "containers")),
         ]
         self.has_own_resources = any(dig(spec, "resources", side) for side in ("requests", "limits"))
 

@@ -14,7 +14,7 @@ import yaml
 from protorail_jax.core.text import counted
 from protorail_jax.platforms import patches
 from protorail_jax.platforms.manifests import Manifests, Object, Skip, dig, namespace_of
-from protorail_jax.platforms.patches import Patch, Target, Wanted
+from protorail_jax.platforms.patches import ObjectName, Patch, Wanted
 from protorail_jax.platforms.rendered import Rendered, comments
 from protorail_jax.rates.inputs import ABSENT
 from protorail_jax.rates.recommendation import Recommendation
@@ -71,13 +71,13 @@ def _names_quoted(value: Any, key: str = "") -> Any:
     return _Quoted(value) if key in ("name", "namespace") else value
 
 
-def _document(target: Target, patch: Object) -> Object:
+def _document(target: ObjectName, patch: Object) -> Object:
     metadata = {"name": target.name} | ({"namespace": target.namespace} if target.namespace else {})
     head = {"apiVersion": patches.API_VERSIONS[target.kind], "kind": target.kind, "metadata": metadata}
     return _names_quoted(head | patch)
 
 
-def _script(header: str, bodies: dict[Target, Object], rolling: set[Target], on_stall: str) -> str:
+def _script(header: str, bodies: dict[ObjectName, Object], rolling: set[ObjectName], on_stall: str) -> str:
     """Its arguments go to kubectl. It goes on past an object that is refused, and then fails itself."""
     lines = []
     for target, body in bodies.items():
@@ -114,10 +114,10 @@ def _wanted(recommendation: Recommendation) -> Iterator[Wanted]:
 
 def _patches(
     recommendation: Recommendation, form: str, manifests: Manifests | None
-) -> tuple[dict[Target, Patch], dict[str, str]]:
+) -> tuple[dict[ObjectName, Patch], dict[str, str]]:
     """The patch of each object, which may change nothing; and for each VM without a change, why."""
     is_vm, objects = form == "kubevirt", recommendation.inventory.object.to_dict()
-    by_target: dict[Target, dict[str, list[Wanted]]] = collections.defaultdict(dict)
+    by_target: dict[ObjectName, dict[str, list[Wanted]]] = collections.defaultdict(dict)
     found, skipped = {}, {}
     for wanted in _wanted(recommendation):
         try:
@@ -141,7 +141,7 @@ def _patches(
     return found, dict(sorted(skipped.items()))
 
 
-def _restarts(changed: dict[Target, Patch], manifests: Manifests | None) -> pd.DataFrame:
+def _restarts(changed: dict[ObjectName, Patch], manifests: Manifests | None) -> pd.DataFrame:
     """The running VMs that will have a request only on paper until they restart."""
     earlier = manifests.awaiting_restart() if manifests else []
     waiting = {(namespace_of(vm), str(dig(vm, "metadata", "name"))): "an earlier change" for vm in earlier}
@@ -151,7 +151,7 @@ def _restarts(changed: dict[Target, Patch], manifests: Manifests | None) -> pd.D
 
 
 def _columns(
-    recommendation: Recommendation, found: dict[Target, Patch], skipped: dict[str, str]
+    recommendation: Recommendation, found: dict[ObjectName, Patch], skipped: dict[str, str]
 ) -> dict[str, pd.Series]:
     vm_ids, previous = recommendation.table["vm_id"], recommendation.previous
     changes = {vm_id: change for patch in found.values() for vm_id, change in patch.changes.items()}
@@ -207,6 +207,7 @@ def with_absent(recommendation: Recommendation) -> pd.DataFrame:
 
 
 def render(recommendation: Recommendation, form: str, manifests: Manifests | None) -> Rendered:
+    """The patches and scripts for `form`, "kubernetes" or "kubevirt", checked against any `manifests`."""
     found, skipped = _patches(recommendation, form, manifests)
     changed = {target: patch for target, patch in found.items() if patch.changes}
     forward, back = (

@@ -28,7 +28,8 @@ def dig(value: Any, *keys: str) -> Any:
     return value
 
 
-def listed(value: Any, *keys: str) -> list[Object]:
+def objects_at(value: Any, *keys: str) -> list[Object]:
+    """The objects in the list under these keys, if there is one."""
     items = dig(value, *keys)
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
@@ -42,18 +43,9 @@ def quantity(value: Any) -> Decimal | None:
     return Decimal(parts[1] + (parts[2] or "")) * _SCALES[parts[3] or ""] or None
 
 
-def is_guaranteed(resources: Any) -> bool:
-    """CPU and memory have limits, and requests that equal them or default to them."""
-    for name in ("cpu", "memory"):
-        request, limit = (quantity(dig(resources, side, name)) for side in ("requests", "limits"))
-        if limit is None or request not in (None, limit):
-            return False
-    return True
-
-
 def _scales_on_cpu_share(autoscaler: Object) -> bool:
     """With no metrics listed, an autoscaler follows CPU use as a share of the request."""
-    metrics = listed(autoscaler, "spec", "metrics")
+    metrics = objects_at(autoscaler, "spec", "metrics")
     sources = (metric.get("resource") or metric.get("containerResource") for metric in metrics)
     return not metrics or any(
         dig(source, "name") == "cpu" and dig(source, "target", "type") != "AverageValue" for source in sources
@@ -63,7 +55,7 @@ def _scales_on_cpu_share(autoscaler: Object) -> bool:
 def _sets_cpu(autoscaler: Object, container: str) -> bool:
     policies = {
         str(policy.get("containerName")): policy
-        for policy in listed(autoscaler, "spec", "resourcePolicy", "containerPolicies")
+        for policy in objects_at(autoscaler, "spec", "resourcePolicy", "containerPolicies")
     }
     policy = policies.get(container, policies.get("*"))
     modes = dig(autoscaler, "spec", "updatePolicy", "updateMode"), dig(policy, "mode")
@@ -88,7 +80,7 @@ class Manifests:
                 target = (str(dig(item, "spec", "targetRef", key)) for key in ("kind", "name"))
                 self._resized[namespace, *target].append(item)
             if kind == "LimitRange":
-                self._limits[namespace] += listed(item, "spec", "limits")
+                self._limits[namespace] += objects_at(item, "spec", "limits")
 
     def patchable(self, kind: str, namespace: str, name: str) -> Object:
         """The one object of this name. Raises Skip if a change of its request would do harm or not last."""
@@ -97,7 +89,7 @@ class Manifests:
             raise Skip(f"--manifests has {'several' if found else 'no'} such {kind}{'s' * bool(found)}")
         if (namespace_of(found[0]), kind, name) in self._autoscaled:
             raise Skip("an autoscaler follows its CPU use as a share of the request")
-        if any(owner.get("controller") for owner in listed(found[0], "metadata", "ownerReferences")):
+        if any(owner.get("controller") for owner in objects_at(found[0], "metadata", "ownerReferences")):
             raise Skip("a controller owns it, and would undo the patch")
         return found[0]
 
@@ -116,7 +108,7 @@ class Manifests:
             item
             for (kind, _), items in self._named.items()
             for item in items
-            for condition in listed(item, "status", "conditions")
+            for condition in objects_at(item, "status", "conditions")
             if (kind, condition.get("type"), str(condition.get("status")))
             == ("VirtualMachine", "RestartRequired", "True")
         ]
@@ -134,7 +126,7 @@ def read_manifests(path: str) -> Manifests:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}," if mark else ""
         raise InputError(f"{path}{place} is neither YAML nor JSON; check --manifests.") from None
-    objects = [item for each in documents for item in (*listed(each, "items"), each) if dig(item, "spec")]
+    objects = [item for each in documents for item in (*objects_at(each, "items"), each) if dig(item, "spec")]
     if not objects:
         raise InputError(
             f"{path} holds no Kubernetes object; give --manifests the output of `kubectl get -o yaml`."

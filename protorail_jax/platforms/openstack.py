@@ -209,6 +209,7 @@ def _by_cluster(
 def render(
     recommendation: Recommendation, hosts_file: str | None, track: Tracker, current_ratio: float | None
 ) -> Rendered:
+    """A script of ratios: one for each host if the inventory places the VMs, else one for each cluster."""
     vms = _allocations(recommendation)
     if (vms["host"] != "").any():
         body = _by_host(recommendation, vms, hosts_file)

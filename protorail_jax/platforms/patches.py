@@ -7,14 +7,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from protorail_jax.platforms.admission import MILLICORE, Container, Pod
-from protorail_jax.platforms.manifests import (
-    Manifests,
-    Object,
-    Skip,
-    dig,
-    is_guaranteed,
-    quantity,
-)
+from protorail_jax.platforms.manifests import Manifests, Object, Skip, dig, quantity
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _POD = ("spec", "template", "spec")
@@ -30,7 +23,7 @@ API_VERSIONS = {
 }
 
 
-class Target(NamedTuple):
+class ObjectName(NamedTuple):
     kind: str
     namespace: str  # "" for the one that kubectl is set to
     name: str
@@ -66,7 +59,7 @@ class Patch:
     outage: bool = False  # all its pods stop before a new one starts
 
 
-def _checked(target: Target, container: str = "") -> Target:
+def _checked(target: ObjectName, container: str = "") -> ObjectName:
     labels = (target.namespace or "a", container or "a")
     subdomain = len(target.name) <= 253 and re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", target.name)
     if not (subdomain and all(re.fullmatch(_LABEL, label) for label in labels)):
@@ -97,27 +90,27 @@ def _change(pod: Pod, container: Container, wanted: Wanted) -> Change:
     return Change(new, old)
 
 
-def vm_target(name: str) -> tuple[Target, str]:
+def vm_target(name: str) -> tuple[ObjectName, str]:
     """`name` is NAME or NAMESPACE/NAME."""
-    return _checked(Target("VirtualMachine", *["", *name.split("/")][-2:])), ""
+    return _checked(ObjectName("VirtualMachine", *["", *name.split("/")][-2:])), ""
 
 
-def container_target(name: str) -> tuple[Target, str]:
+def container_target(name: str) -> tuple[ObjectName, str]:
     """`name` is NAMESPACE/KIND/NAME/CONTAINER, or a Deployment's NAME or NAMESPACE/NAME, which gives ""."""
     parts = name.split("/")
     if len(parts) == 3:
         raise Skip("its id is not NAMESPACE/KIND/NAME/CONTAINER")
     if len(parts) < 3:
         namespace, owner = ["", *parts][-2:]
-        return _checked(Target("Deployment", namespace, owner), owner or "?"), ""
+        return _checked(ObjectName("Deployment", namespace, owner), owner or "?"), ""
     namespace, kind, owner, container = parts[-4:]
-    target = _checked(Target(kind, namespace, owner), container or "?")
+    target = _checked(ObjectName(kind, namespace, owner), container or "?")
     if kind not in API_VERSIONS or kind == "VirtualMachine":
         raise Skip("it is not in a Deployment, StatefulSet, DaemonSet or CronJob")
     return target, container
 
 
-def vm_patch(target: Target, rows: dict[str, Wanted], manifests: Manifests | None) -> Patch:
+def vm_patch(target: ObjectName, rows: dict[str, Wanted], manifests: Manifests | None) -> Patch:
     """A VM with no topology gets as many vCPUs as it requests, so its patch has to state the topology."""
     (wanted,) = rows.values()
     if wanted.size != int(wanted.size):
@@ -130,7 +123,8 @@ def vm_patch(target: Target, rows: dict[str, Wanted], manifests: Manifests | Non
         cpu, resources = (dig(vm, *_DOMAIN, key) for key in ("cpu", "resources"))
         if dig(vm, "spec", "instancetype"):
             raise Skip("it has an instancetype, which forbids a CPU request")
-        if dig(cpu, "dedicatedCpuPlacement") or is_guaranteed(resources):
+        spec = {"containers": [{"resources": resources}]}
+        if dig(cpu, "dedicatedCpuPlacement") or Pod(spec, []).guaranteed:
             raise Skip("it has dedicated or guaranteed CPUs")
         stated = [count for key in _TOPOLOGY if (count := quantity(dig(cpu, key)))]
         implied = (
@@ -138,7 +132,7 @@ def vm_patch(target: Target, rows: dict[str, Wanted], manifests: Manifests | Non
         )
         if (math.prod(stated) if stated else math.ceil(implied)) != wanted.size:
             raise Skip(_OTHER_SIZE)
-        launcher = Pod({"containers": [{"resources": resources}]}, manifests.limit_rules(vm))
+        launcher = Pod(spec, manifests.limit_rules(vm))
         (compute,) = launcher.containers
         compute.request = quantity(compute.stated) or Decimal(0)  # KubeVirt fills it in, not a LimitRange
         change, runs = _change(launcher, compute, wanted), dig(vm, "status", "printableStatus") != "Stopped"
@@ -196,7 +190,7 @@ def _checked_changes(
     return changes
 
 
-def workload_patch(target: Target, rows: dict[str, Wanted], manifests: Manifests | None) -> Patch:
+def workload_patch(target: ObjectName, rows: dict[str, Wanted], manifests: Manifests | None) -> Patch:
     """`rows` are by container, where "" is the only one, or the one with the workload's name."""
     path = ("spec", "jobTemplate", *_POD) if target.kind == "CronJob" else _POD
     patch = Patch(restarts=target.kind != "CronJob")

@@ -45,8 +45,8 @@ def recalibrated(
 
 def seen_since(
     previous: Previous | None, start: np.datetime64, model: Model, options: CautionOptions, data: DataOptions
-) -> hot_hosts.Seen | None:
-    """From the previous run's period to this one's. A first run and a retry have nothing to count."""
+) -> hot_hosts.HotHours | None:
+    """The hot host-hours between `previous` and `start`. None for a first run or a retry."""
     hours = previous.hours_until(start) if previous else None
     if options.host_metrics and previous and previous.start is not None and hours:
         return hot_hosts.count(options, data, previous.start, start, model.site.hot_threshold)
@@ -61,15 +61,15 @@ def seen_since(
             "--data ends no later than it did for --previous, so --hot_host_hours would count twice; "
             "leave it out, or give newer data."
         )
-    return hot_hosts.Seen(options.hot_host_hours, options.host_hours)
+    return hot_hosts.HotHours(options.hot_host_hours, options.host_hours)
 
 
 def _continues(model: Model, previous: Previous | None) -> bool:
     return previous is not None and previous.model == model.id and previous.caution is not None
 
 
-def warnings_of(seen: hot_hosts.Seen | None, model: Model, previous: Previous | None) -> list[Notice]:
-    """A new calibration is the remedy for a blown budget, so it lets `--strict` pass."""
+def warnings_of(seen: hot_hosts.HotHours | None, model: Model, previous: Previous | None) -> list[Notice]:
+    """Notices on the hot hours `seen`. A blown budget is no cause once the model is calibrated anew."""
     if seen is None:
         return []
     blown = seen.hot > hot_hosts.most_hot(seen.host_hours, model.risk.risk)
@@ -82,11 +82,11 @@ def warnings_of(seen: hot_hosts.Seen | None, model: Model, previous: Previous | 
 
 
 def in_force(
-    model: Model, previous: Previous | None, start: np.datetime64, seen: hot_hosts.Seen | None
+    model: Model, previous: Previous | None, start: np.datetime64, seen: hot_hosts.HotHours | None
 ) -> float:
-    """A run goes on from the previous run's caution, as the back-test's controller does from hour to hour.
+    """The caution for the period from `start`: that of `previous`, moved by the hot hours `seen` since.
 
-    A new calibration starts afresh, since it has replayed those hours itself.
+    After a new calibration it is the model's own, since that has replayed those hours itself.
     """
     if previous is None or previous.caution is None or not _continues(model, previous):
         return model.caution.value

@@ -19,7 +19,7 @@ from protorail_jax.telemetry.samples import Reading
 _BY_CHANCE = 0.01
 
 
-class Seen(NamedTuple):
+class HotHours(NamedTuple):
     hot: float
     host_hours: float
 
@@ -44,7 +44,7 @@ def _busy_share(selector: str | None, minutes: int) -> str:
 
 def count(
     options: CautionOptions, data: DataOptions, since: np.datetime64, until: np.datetime64, threshold: float
-) -> Seen:
+) -> HotHours:
     """A host counts in each hour in which it reports, and is hot if its peak passes the threshold."""
     own = dataclasses.replace(data, data=options.host_metrics)
     if not prometheus.is_url(str(own.data)):
@@ -64,4 +64,4 @@ def count(
         )
     if np.median(peaks) > 1.5:
         raise InputError(f"--host_query gives about {np.median(peaks):.0f}; it must be a share, 0 to 1.")
-    return Seen(float((peaks > threshold).sum()), float(len(peaks)))
+    return HotHours(float((peaks > threshold).sum()), float(len(peaks)))

@@ -45,7 +45,7 @@ class Previous(NamedTuple):
         return None if self.start is None else max(int((moment - self.start) // np.timedelta64(1, "h")), 0)
 
 
-class Inventory(NamedTuple):
+class ListedVms(NamedTuple):
     """By vm_id, for the VMs that are listed."""
 
     pinned: pd.Series
@@ -151,12 +151,13 @@ def previous_of(given: str | pd.DataFrame) -> Previous | None:
     )
 
 
-def inventory_of(path: str | None, trace: Trace) -> Inventory:
+def inventory_of(path: str | None, trace: Trace) -> ListedVms:
+    """What the inventory at `path` says of each VM, under the ids that the `trace` has."""
     source = str(path)
     table = _by_vm(read_inventory(path, trace=trace) if path else pd.DataFrame({"vm_id": []}), source)
     pinned = _texts(table, "pinned").str.lower()
     _refuse(source, "pinned", pinned, ~pinned.isin(YES + NO), "yes or no")
-    return Inventory(
+    return ListedVms(
         pinned=pinned.isin(YES),
         min_rate=numbers_of(table, "min_rate", source, most=1),
         min_cores=numbers_of(table, "min_cores", source),

@@ -19,8 +19,8 @@ from protorail_jax.model.heads import QUADRATIC
 from protorail_jax.model.prototypes import Outputs
 from protorail_jax.policy import Forecast, pool_by_service
 from protorail_jax.rates import safety
-from protorail_jax.rates.hot_hosts import Seen
-from protorail_jax.rates.inputs import Inventory, Previous
+from protorail_jax.rates.hot_hosts import HotHours
+from protorail_jax.rates.inputs import ListedVms, Previous
 from protorail_jax.rates.reasons import reasons
 from protorail_jax.settings import GuardOptions
 from protorail_jax.telemetry.trace import Trace
@@ -36,11 +36,11 @@ class Recommendation:
     table: pd.DataFrame  # a row for each VM that is present; docs/outputs.md has the columns
     model: Model
     trace: Trace
-    inventory: Inventory
+    inventory: ListedVms
     warnings: list[Notice]
     plain: Forecast  # [V] each for the table's rows, before guardrails
     previous: Previous | None
-    seen: Seen | None = None
+    seen: HotHours | None = None
     # By vm_id: the last size `seen` in the data, and the `previous` one that may have restored it.
     sizes: pd.DataFrame = dataclasses.field(default_factory=pd.DataFrame)
 
@@ -98,7 +98,7 @@ def _explanation(model: Model, explained: Outputs | None) -> dict[str, Any]:
 
 
 def _pinned(
-    table: pd.DataFrame, inventory: Inventory, options: GuardOptions
+    table: pd.DataFrame, inventory: ListedVms, options: GuardOptions
 ) -> tuple[np.ndarray, list[Notice]]:
     pinned, warnings = inventory.pinned.reindex(table["vm_id"], fill_value=False).to_numpy(bool), []
     if len(absent := inventory.pinned.index[inventory.pinned].difference(table["vm_id"])):
@@ -131,10 +131,16 @@ def recommend(
     trace: Trace,
     caution: float,
     options: GuardOptions,
-    inventory: Inventory,
+    inventory: ListedVms,
     previous: Previous | None,
 ) -> Recommendation:
-    """Rates for the period that starts where the trace ends."""
+    """Rates for the period that starts where the `trace` ends.
+
+    Args:
+        caution: The one in force, which may have moved from the model's.
+        options: The guardrails for all VMs; `inventory` has those of single VMs.
+        previous: The rates in force, if any, from which the new ones fall slowly.
+    """
     running = trace.by_replica()  # as in the back-test; the first replica stands for its container
     fleet, coming, hours = running.fleet, next_hour(running.fleet), trace.fleet.live.shape[1]
     view = next_period(model, fleet)
@@ -164,10 +170,8 @@ def recommend(
     def by_row(values: pd.Series) -> np.ndarray:
         return values.reindex(table["vm_id"]).to_numpy(float)
 
-    vcpus, advised = (
-        table["vcpus"].to_numpy(),
-        np.asarray(plain.rate(caution, model.floor_from)).round(_DECIMALS),
-    )
+    vcpus = table["vcpus"].to_numpy()
+    advised = np.asarray(plain.rate(caution, model.floor_from)).round(_DECIMALS)
     own_floor = np.fmax(by_row(inventory.min_rate), by_row(inventory.min_cores) / np.maximum(vcpus, 1e-6))
     floor = np.fmax(guardrails.floor_of(vcpus, options), np.minimum(own_floor, 1)).round(_DECIMALS)
     sustained = guardrails.sustained_use(fleet, hours, coming.vcpus[:, 0], model.site.period_hours)[present]

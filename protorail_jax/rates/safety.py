@@ -6,7 +6,7 @@ import pandas as pd
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import percent
-from protorail_jax.rates.inputs import ABSENT, Inventory, Previous
+from protorail_jax.rates.inputs import ABSENT, ListedVms, Previous
 from protorail_jax.settings import PLATFORM_TERMS
 from protorail_jax.telemetry import freshness
 from protorail_jax.telemetry.trace import Trace
@@ -22,6 +22,7 @@ _USUAL_HOURS = 2 * HOURS_PER_WEEK
 
 
 def of_model(model: Model, trace: Trace) -> list[Notice]:
+    """Notices of a model that broke its budget, is old, or was trained on other usage than the `trace`."""
     warnings = list(map(Notice, model.caveats()))
     if not model.caution.budget_met:
         warnings[0] = warnings[0]._replace(cause="blown_budget")
@@ -84,6 +85,7 @@ def of_age(trace: Trace, period_hours: int, strict: bool) -> list[Notice]:
 
 
 def of_data(trace: Trace, previous: Previous | None) -> list[Notice]:
+    """Notices of data that is older than that of `previous`, or whose VMs fall silent or flat."""
     live, found = trace.fleet.live, []
     present = live[:, -PRESENT_HOURS:].any(axis=1)
     if previous and previous.start is not None and end_of(trace) < previous.start:
@@ -109,9 +111,9 @@ def _usual_count(trace: Trace) -> float:
 
 
 def of_vms(
-    table: pd.DataFrame, trace: Trace, inventory: Inventory, previous: Previous | None
+    table: pd.DataFrame, trace: Trace, inventory: ListedVms, previous: Previous | None
 ) -> list[Notice]:
-    """VMs that should have a rate and have none, or should have had one."""
+    """Notices of VMs that the inventory, `previous` or the history have, and the `table` of rates lacks."""
     rated, found = pd.Index(table["vm_id"]), []
 
     def compare(expected: pd.Index, given: pd.Index, text: str) -> None:

@@ -53,10 +53,8 @@ def cells_figure(by_cell: Mapping[str, pd.DataFrame]) -> Figure:
     """A panel for each cell of a study."""
     shown = list(by_cell.items())[:MOST_PANELS]
     columns = min(len(shown), 3)
-    rows, part = (
-        -(-len(shown) // columns),
-        f", in the first {MOST_PANELS} cells" * (len(by_cell) > MOST_PANELS),
-    )
+    rows = -(-len(shown) // columns)
+    part = f", in the first {MOST_PANELS} cells" * (len(by_cell) > MOST_PANELS)
     figure = figures.new_figure(4.5 * max(columns, 1.5), 0.7 + 2.3 * rows, f"The imitation loss{part}", False)
     for index, (name, table) in enumerate(shown):
         _draw(figure.add_subplot(rows, columns, index + 1), table, "imitation", figures.shortened(name, 64))

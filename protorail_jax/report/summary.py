@@ -12,24 +12,24 @@ from protorail_jax.report.backtested import Backtested
 from protorail_jax.report.wording import Finding
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     heading: str
     meaning: str
 
 
 _COLUMNS = (
-    Column("hosts mean", "hosts to power, on average"),
-    Column("hosts peak", "hosts to buy"),
-    Column("hot rate", "share of host-hours over the hot line"),
-    Column("95% interval", "of the hot rate"),
-    Column("cores over", "how far a hot host was over the line"),
-    Column("at budget", "hosts to power, with caution chosen in hindsight"),
-    Column("to buy", "the same for hosts to buy"),
-    Column("equal risk", "hosts at the judged learner's hot rate"),
+    TableColumn("hosts mean", "hosts to power, on average"),
+    TableColumn("hosts peak", "hosts to buy"),
+    TableColumn("hot rate", "share of host-hours over the hot line"),
+    TableColumn("95% interval", "of the hot rate"),
+    TableColumn("cores over", "how far a hot host was over the line"),
+    TableColumn("at budget", "hosts to power, with caution chosen in hindsight"),
+    TableColumn("to buy", "the same for hosts to buy"),
+    TableColumn("equal risk", "hosts at the judged learner's hot rate"),
 )
 
 
-def columns(verdict: Verdict) -> tuple[Column, ...]:
+def columns(verdict: Verdict) -> tuple[TableColumn, ...]:
     return _COLUMNS if verdict.subject else _COLUMNS[:-1]
 
 
@@ -64,17 +64,14 @@ def setup(run: Backtested) -> list[str]:
     site, risk, hours = run.settings.site, run.settings.risk, tested_hours(run)
     first, last = run.trace.timestamps(hours[[0, -1]]).astype("datetime64[D]")
     moves = f", {wording.percent(site.moves_per_day)} moved a day" if site.placement != "repack" else ""
+    slots = run.trace.fleet.slots_an_hour
     packer = "" if site.placement == "planned" else f" {site.as_flags()['packer']}"
     return [
         f"{len(run.trace.vm_ids):,} VMs",
         f"{len(hours):,} test hours, {first} to {last}",
         f"hosts of {site.host_cores:g} cores and {site.host_memory_gb:,g} GB",
         f"{site.placement}{packer}{moves}",
-        *(
-            [f"load in {60 // fine.shape[2]}-minute slots"]
-            if (fine := run.trace.fleet.fine_cpu) is not None
-            else []
-        ),
+        *[f"load in {60 // slots}-minute slots"] * (slots > 1),
         f"risk budget {wording.percent(risk.risk)}",
         counted(risk.seeds, "seed") + f" from {risk.seed}" * bool(risk.seed),
     ]

@@ -21,6 +21,7 @@ class Finding(NamedTuple):
 
 
 def interval(standing: Standing) -> str:
+    """The hot rate's 95% interval, such as 0.02-0.11%."""
     low, high = standing.interval
     return f"{percent(low if low >= high / 100 else 0, 2)[:-1]}-{percent(high, 2)}"
 
@@ -75,6 +76,7 @@ def yardsticks(verdict: Verdict, settings: Conditions) -> list[tuple[str, Standi
 
 
 def headline(verdict: Verdict) -> str:
+    """Who won, and by how much, in one sentence."""
     own, subject, winner = featured(verdict), verdict.subject, verdict.winner
     noun = "hosts to buy" if verdict.by_peak else "hosts"
     if verdict.result in ("broke_budget", "no_learner"):

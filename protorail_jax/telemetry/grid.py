@@ -59,7 +59,7 @@ class Grid:
         self._watched = np.empty(0, np.int64)  # seconds, _VM_APART for each VM
         self._spool = slots.Spool(every=reading.step_minutes < 60)
         self._conflicts = Conflicts(reading)
-        self.vms: dict[str, identity.Vm] = {}  # by id, once finished
+        self.vms: dict[str, identity.MergedSeries] = {}  # by id, once finished
 
     def add(self, samples: Samples) -> None:
         if not len(samples.seconds):
@@ -136,7 +136,7 @@ class Grid:
         hours = self._conflicts.hours
         return hourly, {vm.vm_id: int(hours.take(vm.rows).sum()) for vm in vms} if hours.any() else {}
 
-    def _note_hosts(self, hourly: Hourly, vm_of: dict[identity.Series, str]) -> None:
+    def _note_hosts(self, hourly: Hourly, vm_of: dict[identity.SeriesKey, str]) -> None:
         if "host" not in hourly.labels:
             return
         hourly.host_names = tuple(self._labels["host"][0].known.to_pylist())
@@ -149,7 +149,7 @@ class Grid:
         last_hour = hourly.first_hour + hourly.measures[HOST_CODE].shape[1] - 1
         hourly.guests = guests.by_vm_id(self._reading.guests, vm_of, hosts, last_hour)
 
-    def _warn_of_interleaving(self, series: list[identity.Series]) -> None:
+    def _warn_of_interleaving(self, series: list[identity.SeriesKey]) -> None:
         rows = np.flatnonzero(self._conflicts.interleaved((self._measures["cpu_peak"] >= 0).sum(axis=1)))
         if names := {series[row].name for row in rows} - self._reading.certain:
             self._reading.warn(

@@ -25,15 +25,19 @@ _SHUFFLE_HOURS = 6  # while a cluster's hosts are drained in turn, a VM may move
 _AGREEMENT = 0.02
 
 
-class Series(NamedTuple):
+class SeriesKey(NamedTuple):
+    """What tells one stream of samples from another."""
+
     name: str
     cluster: str = ""
     place: str = ""
 
 
-class Vm(NamedTuple):
+class MergedSeries(NamedTuple):
+    """The series that are one VM."""
+
     vm_id: str
-    series: Series  # its first
+    series: SeriesKey  # its first
     rows: tuple[int, ...]  # of all its series
 
 
@@ -56,8 +60,8 @@ def keys(samples: Samples, reading: Reading) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(distinct.indices, joined)
 
 
-def series_of(key: str) -> Series:
-    return Series(*key.split(_SEPARATOR, 2))
+def series_of(key: str) -> SeriesKey:
+    return SeriesKey(*key.split(_SEPARATOR, 2))
 
 
 def _place(samples: Samples, reading: Reading) -> pa.DictionaryArray | None:
@@ -75,12 +79,14 @@ def _place(samples: Samples, reading: Reading) -> pa.DictionaryArray | None:
     return place.dictionary_encode()
 
 
-def vms_of(series: list[Series], usage: np.ndarray, vcpus: np.ndarray | None, reading: Reading) -> list[Vm]:
+def vms_of(
+    series: list[SeriesKey], usage: np.ndarray, vcpus: np.ndarray | None, reading: Reading
+) -> list[MergedSeries]:
     """`usage` and `vcpus` are [S, T], and negative where unknown. Series without usage belong to no VM."""
     sizes = np.broadcast_to(np.float32(-1), usage.shape) if vcpus is None else vcpus
     used = np.flatnonzero(usage.max(axis=1) >= 0).tolist()
     if not reading.short_names and len({each.name for each in series}) == len(series):
-        return [Vm(series[row].name, series[row], (row,)) for row in used]
+        return [MergedSeries(series[row].name, series[row], (row,)) for row in used]
     rows_by_name = collections.defaultdict(list)
     for row in used:
         rows_by_name[series[row].name].append(row)
@@ -97,7 +103,9 @@ def vms_of(series: list[Series], usage: np.ndarray, vcpus: np.ndarray | None, re
         reading.note(
             f"Moved, or seen twice, and read as one: {counted(len(joined), 'VM')}, such as {joined[0]!r}"
         )
-    return [Vm(vm_id, series[group[0]], tuple(group)) for vm_id, group in zip(ids, groups, strict=True)]
+    return [
+        MergedSeries(vm_id, series[group[0]], tuple(group)) for vm_id, group in zip(ids, groups, strict=True)
+    ]
 
 
 def unique(choices: list[tuple[str, ...]]) -> list[str]:
@@ -111,7 +119,7 @@ def unique(choices: list[tuple[str, ...]]) -> list[str]:
     return ids
 
 
-def _qualified(rivals: list[Series], short: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _qualified(rivals: list[SeriesKey], short: tuple[str, ...]) -> list[tuple[str, ...]]:
     """The shared name, then ever longer ones."""
     choices = []
     for _, cluster, place in rivals:
@@ -121,7 +129,9 @@ def _qualified(rivals: list[Series], short: tuple[str, ...]) -> list[tuple[str, 
     return choices
 
 
-def _grouped(rows: list[int], series: list[Series], usage: np.ndarray, sizes: np.ndarray) -> list[list[int]]:
+def _grouped(
+    rows: list[int], series: list[SeriesKey], usage: np.ndarray, sizes: np.ndarray
+) -> list[list[int]]:
     """Oldest first, a series continues the VM that it is no rival of; among several, the nearest by name."""
 
     def continues(row: int, group: list[int]) -> bool:

@@ -56,6 +56,7 @@ HOST_NAMES: Names = {
 
 
 def holding(column: Column, values: np.ndarray) -> Column:
+    """The column with these `values` as its cells. Errors still name its header and rows."""
     return column._replace(cells=pa.array(values, from_pandas=True))
 
 

@@ -59,7 +59,9 @@ def _listed_twice(path: str, name: str) -> InputError:
     )
 
 
-def joined(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading: Reading) -> pa.Table:
+def joined(
+    table: pa.Table, hourly: Hourly, vms: dict[str, identity.MergedSeries], reading: Reading
+) -> pa.Table:
     """The rows of these VMs, under the VMs' ids. Notes in `hourly` where the inventory's differ."""
     listed, measured = table["vm_id"].to_pylist(), set(hourly.vm_ids)
     owners = {index: vm_id for index, vm_id in enumerate(listed) if vm_id in measured}
@@ -78,7 +80,9 @@ def joined(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading
     )
 
 
-def _owners(table: pa.Table, hourly: Hourly, vms: dict[str, identity.Vm], reading: Reading) -> dict[int, str]:
+def _owners(
+    table: pa.Table, hourly: Hourly, vms: dict[str, identity.MergedSeries], reading: Reading
+) -> dict[int, str]:
     """The VM of each row that has one."""
     names = {vm_id: reading.short_names.get(vm.series.name, vm.series)[0] for vm_id, vm in vms.items()}
     rows, rows_by_key = _identifying(table), collections.defaultdict(set)

@@ -31,6 +31,7 @@ _SERIES_NAMES = ("series", "metric")  # Grafana's long layout
 
 
 def read_file(file: File, reading: Reading) -> Iterator[Samples]:
+    """The samples of a file in any known format. What is learned on the way goes into `reading`."""
     if file.is_json:
         yield from _json(file, reading)
     elif azure_public.is_readings(file):
@@ -75,6 +76,7 @@ def _json(file: File, reading: Reading) -> Iterator[Samples]:
 
 
 def read_sheet(sheet: Sheet, reading: Reading, file: File | None = None) -> Iterator[Samples]:
+    """As `read_file`, for one table. Some layouts take a VM's name from its `file`."""
     mapping = _mapping(reading.options)
     found = _positions(sheet, mapping)
     if set(REQUIRED) <= set(found):

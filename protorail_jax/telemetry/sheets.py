@@ -77,6 +77,7 @@ class Sheet(NamedTuple):
 
 @functools.lru_cache(1024)  # the search for a header asks for the same few, for every line
 def key(header: str) -> str:
+    """A header as it is compared: without letter case, spaces and punctuation other than %."""
     return re.sub(r"[^\w%]|_", "", header.casefold())
 
 

@@ -5,10 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from protorail_jax.core.errors import InputError
+from protorail_jax.telemetry import slots
 from protorail_jax.telemetry.hourly import Hourly
 from protorail_jax.telemetry.samples import LABELS, UNKNOWN, Reading
-
-_CHUNK_VMS = 4096
 
 
 def complete(hourly: Hourly, reading: Reading, source: str) -> None:
@@ -37,7 +36,9 @@ def complete(hourly: Hourly, reading: Reading, source: str) -> None:
         if name == "vcpus":
             _use_default(fallback, unsized & (fallback < 0), hourly, reading, source)
         sizes[unsized] = fallback[unsized, None]
-        _fill_gaps(sizes, np.flatnonzero((live & (sizes < 0)).any(axis=1) & ~unsized))
+        with_gaps = np.flatnonzero((live & (sizes < 0)).any(axis=1) & ~unsized)
+        for part in slots.parts((len(with_gaps), sizes.shape[1])):
+            sizes[with_gaps[part]] = slots.carried_forward(sizes[with_gaps[part]])
     usage, vcpus = hourly.measures["cpu_peak"], hourly.measures["vcpus"]
     if reading.in_cores:
         np.divide(usage, vcpus, out=usage, where=live)
@@ -75,12 +76,3 @@ def _use_default(
         )
     vcpus[unsized] = default
     reading.warn(f"The size is assumed to be {default:g} vCPUs for {which}.", "unknown_size")
-
-
-def _fill_gaps(sizes: np.ndarray, vms: np.ndarray) -> None:
-    """An hour without a size takes the one before it, or else the VM's first."""
-    for start in range(0, len(vms), _CHUNK_VMS):
-        chunk = vms[start : start + _CHUNK_VMS]
-        known = sizes[chunk] >= 0
-        hours = np.where(known, np.arange(sizes.shape[1]), known.argmax(axis=1, keepdims=True))
-        sizes[chunk] = np.take_along_axis(sizes[chunk], np.maximum.accumulate(hours, axis=1), axis=1)

@@ -42,14 +42,16 @@ def parts(shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(start, start + vms) for start in range(0, shape[0], vms))
 
 
-def filled(slots: np.ndarray, peaks: np.ndarray) -> np.ndarray:
-    """[V, T, N] slots as read, without gaps and in the unit of the [V, T] peaks, which are their maxima.
+def carried_forward(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, each unknown value takes the one before it, or else the first that is known."""
+    known = values >= 0
+    source = np.where(known, np.arange(values.shape[-1]), known.argmax(-1, keepdims=True))
+    return np.take_along_axis(values, np.maximum.accumulate(source, axis=-1), axis=-1)
 
-    An empty slot holds the one before it, or else the hour's first sample.
-    """
-    known = slots >= 0
-    source = np.where(known, np.arange(slots.shape[-1], dtype=np.int8), known.argmax(-1, keepdims=True))
-    slots = np.take_along_axis(slots, np.maximum.accumulate(source, axis=-1), axis=-1)
+
+def filled(slots: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    """[V, T, N] slots as read, without gaps and in the unit of the [V, T] peaks, which are their maxima."""
+    slots = carried_forward(slots)
     top, peaks = slots.max(axis=-1, keepdims=True), peaks[..., None]
     scaled = slots * np.divide(peaks, top, out=np.ones_like(top), where=top > 0)
     return np.where(slots == top, peaks, np.minimum(scaled, peaks))

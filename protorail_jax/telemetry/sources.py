@@ -89,6 +89,7 @@ def guarded(name: str) -> Iterator[None]:
 
 
 def files(name: str, flag: str) -> Iterator[File]:
+    """The file `name`, or each data file in that folder or archive. Messages blame `--flag`."""
     path = Path(name).expanduser()
     if not name or not path.exists():
         raise InputError(f"{name or repr(name)} does not exist; check the path given to --{flag}.")

@@ -68,6 +68,7 @@ def _within_hours(rng: np.random.Generator, cpu: np.ndarray, service: np.ndarray
 
 
 def synthetic_trace(vms: int = 600, days: int = 28, seed: int = 0, step_minutes: int = 60) -> Trace:
+    """`vms` VMs over `days` days from a Monday, with a peak for each `step_minutes`."""
     rng = np.random.default_rng(seed)
     hours = days * HOURS_PER_DAY
     service = (np.arange(vms) % SERVICES).astype(np.int32)

@@ -92,14 +92,7 @@ def _sheet(name: str, header: tuple[str, ...], rows: Iterator[list[str]], first_
         while part := list(itertools.islice(rows, _WORKBOOK_ROWS)):
             numbers = np.arange(start, start + len(part))
             start += len(part)
-            yield [
-                Column(
-                    pa.array([row[at] if at < len(row) else "" for row in part]),
-                    header[at],
-                    f"{name}, row",
-                    numbers,
-                )
-                for at in positions
-            ]
+            texts = {at: [row[at] if at < len(row) else "" for row in part] for at in positions}
+            yield [Column(pa.array(texts[at]), header[at], f"{name}, row", numbers) for at in positions]
 
     return Sheet(name, header, blocks, {})

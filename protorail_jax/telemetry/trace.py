@@ -13,7 +13,7 @@ from protorail_jax.telemetry.guests import Guest
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """VMs are sorted by id."""
+    """A `fleet` of arrays with the names of its VMs, which are sorted by id."""
 
     fleet: Fleet
     vm_ids: tuple[str, ...]
@@ -40,6 +40,7 @@ class Trace:
         return "synthetic fleet" if self.synthetic else self.source
 
     def timestamps(self, hours: ArrayLike) -> np.ndarray:
+        """The UTC time at which each of these `hours` of the fleet starts."""
         return (self.start + np.asarray(hours).astype("timedelta64[h]")).astype("datetime64[s]")
 
     def coarseness(self) -> str:

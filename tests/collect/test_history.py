@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from protorail_jax.telemetry.collect.history import History
+from protorail_jax.telemetry.collect.history import UsageStore
 
 VMS = pd.DataFrame([{"vm_id": "web", "unique_id": "vm-1", "host": "a", "vcpus": 2, "memory_gb": 4}])
 VMS["creation_mark"] = ""
@@ -15,11 +15,11 @@ FINE = [(60, 30, 0.2), (90, 30, 0.3), (90, 5, 0.4), (95, 5, 0.5)]
 def test_the_finer_sample_wins_in_any_order(tmp_path, runs):
     for number, run in enumerate(runs):
         samples = pd.DataFrame(run, columns=["minute", "sample_minutes", "cpu_peak"])
-        history, draft = History(tmp_path / "usage", VMS), tmp_path / str(number)
+        history, draft = UsageStore(tmp_path / "usage", VMS), tmp_path / str(number)
         draft.mkdir()
         history.spool([samples.assign(unique_id="vm-1", seconds=60 * samples["minute"])], draft)
         history.merge(draft)
     rows = pd.read_parquet(tmp_path / "usage")
     assert list(rows["timestamp"].dt.strftime("%H:%M")) == ["00:00", "01:00", "01:30", "01:35"]
     assert list(rows["cpu_peak"]) == pytest.approx([0.1, 0.2, 0.4, 0.5])
-    assert History(tmp_path / "usage", VMS).ends == {"vm-1": 100 * 60}
+    assert UsageStore(tmp_path / "usage", VMS).ends == {"vm-1": 100 * 60}

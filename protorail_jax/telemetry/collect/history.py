@@ -39,7 +39,7 @@ def _read(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
         return pq.read_table(path, columns=columns).to_pandas()
 
 
-class History:
+class UsageStore:
     """The samples in `folder`. `vms` is today's vms.csv, whose ids replace those of VMs since renamed."""
 
     def __init__(self, folder: Path, vms: pd.DataFrame) -> None:

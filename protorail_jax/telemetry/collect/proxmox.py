@@ -37,7 +37,7 @@ _DEVICE = re.compile(r"(hostpci|usb|dev|virtiofs|serial|parallel)\d+")
 
 
 @contextlib.contextmanager
-def connected(options: SourceOptions) -> Iterator["Cluster"]:
+def connected(options: SourceOptions) -> Iterator["ProxmoxCluster"]:
     name, secret = access.account(("PROXMOX_USER", "PROXMOX_PASSWORD"))
     user, _, token = name.partition("!")
     if token and max(map(ord, name + secret)) > 0xFF:  # they go into a header, which is Latin-1
@@ -51,7 +51,7 @@ def connected(options: SourceOptions) -> Iterator["Cluster"]:
             timeout=access.TIMEOUT_SECONDS,
             **login,
         )
-        yield Cluster(api, options)
+        yield ProxmoxCluster(api, options)
     except AuthenticationError as error:
         # proxmoxer raises it for any failed login, even a proxy's 502, and has the status only in its text.
         if (code := re.search(r"code: (\d+)$", str(error))) and code[1] != "401":
@@ -62,7 +62,7 @@ def connected(options: SourceOptions) -> Iterator["Cluster"]:
         raise access.by_status(options, status, error, _PRIVILEGE) from None
 
 
-class Cluster:
+class ProxmoxCluster:
     def __init__(self, api: Any, options: SourceOptions) -> None:
         self.notices: list[Notice] = []
         self._api, self._options = api, options

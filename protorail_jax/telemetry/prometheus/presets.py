@@ -189,13 +189,5 @@ def _own(options: DataOptions) -> Preset:
     def identify(labels: Labels, _: Known) -> Identity:
         return naming.by_own_labels(labels, options.id_labels)
 
-    return Preset(
-        "",
-        (),
-        options.cpu_unit,
-        str(options.cpu_query),
-        options.vcpus_query,
-        None,
-        identify,
-        place="instance",
-    )
+    usage = str(options.cpu_query)
+    return Preset("", (), options.cpu_unit, usage, options.vcpus_query, None, identify, place="instance")

@@ -46,14 +46,8 @@ class Ranges:
                 if len(part) == 1:
                     raise
                 self._hours_at_once = len(part) // 2
-        return [
-            Series(
-                each[0].labels,
-                np.concatenate([one.seconds for one in each]),
-                np.concatenate([one.values for one in each]),
-            )
-            for each in parts.values()
-        ]
+        joined = (zip(*each, strict=True) for each in parts.values())
+        return [Series(labels[0], *map(np.concatenate, points)) for labels, *points in joined]
 
     def _query_range(self, query: str, hours: range, step: int) -> list[Series]:
         first_end, last_end = hours.start * SECONDS_PER_HOUR + step, hours.stop * SECONDS_PER_HOUR

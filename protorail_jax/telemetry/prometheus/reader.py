@@ -38,6 +38,7 @@ _Named = list[tuple[Identity, Series]]
 
 
 def read(server: Server, reading: Reading) -> Iterator[Samples]:
+    """The usage, sizes and hosts that `server` has for the span and the queries in `reading.options`."""
     preset, hours = resolve(reading.options), _hours(reading)
     reading.layouts.add(f"Prometheus, {reading.options.preset or 'own query'}")
     if "rate(" in preset.usage and reading.options.preset:
@@ -88,17 +89,10 @@ class _Scan:
             for series in sorted(described, key=lambda series: series.seconds[-1]):
                 self._known[info.key(series.labels)] = series.labels
         usage = [(self._identity(series.labels), series) for series in answer]
-        yield self._samples(
-            usage,
-            "cpu_peak",
-            {"percent": 100, "hundredths": 10_000, "mhz": options.core_mhz}.get(preset.unit) or 1,
-        )
-        if (
-            step == SECONDS_PER_HOUR
-            and options.preset
-            and preset.unit == "cores"
-            and not self._reading.overstated
-        ):
+        divisors = {"percent": 100, "hundredths": 10_000, "mhz": options.core_mhz}
+        yield self._samples(usage, "cpu_peak", divisors.get(preset.unit) or 1)
+        hourly_cores = step == SECONDS_PER_HOUR and options.preset and preset.unit == "cores"
+        if hourly_cores and not self._reading.overstated:
             self._measure_overstatement(answer, hours)
         for measure, query, divisor in (
             ("vcpus", preset.vcpus, 1),
