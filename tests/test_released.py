@@ -78,6 +78,7 @@ def test_a_feedback_log_on_fixed_kinds_replays_to_the_same_model():
 
 
 @pytest.mark.parametrize(("policy", "gone"), [("protorail_kitl", "synthetic-10"), ("protorail", "")])
+@pytest.mark.slow
 def test_a_feedback_log_that_cannot_replay_becomes_advice(policy, gone, tmp_path, capsys):
     flags = {"policy": policy, "steps": 100, "risk": 0.01, "host_cores": 32}
     table = pd.read_parquet(FLEET).query("vm_id != @gone")

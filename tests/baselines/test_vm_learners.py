@@ -8,6 +8,7 @@ import pytest
 
 from protorail_jax.baselines.vm_environment import vm_environment
 from protorail_jax.evaluation.policies import named_policies
+from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.learning.vm_examples import examples_of
 from protorail_jax.model import LinearHead
 from protorail_jax.policy import Task
@@ -67,4 +68,7 @@ def test_rates_read_the_past_only(fleet, name, loss):
 
 def test_bc_with_our_loss_differs_from_protorail_in_its_head_alone():
     bc, ours = named_policies(["bc", "protorail"], ModelOptions(loss="host")).values()
-    assert bc.trainer(Task()) == dataclasses.replace(ours.trainer(Task()), head=LinearHead())
+    # A linear head reads no prototype, so it has no kinds to fix them on.
+    assert bc.trainer(Task()) == dataclasses.replace(
+        ours.trainer(Task()), head=LinearHead(), rule=FreePrototypes()
+    )

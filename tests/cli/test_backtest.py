@@ -109,6 +109,7 @@ def test_config_and_checkpoint_record_the_run(first_run):
         assert (first_run[0] / name).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_nothing_of_an_earlier_run_passes_for_this_one(earlier, data):
     for name in ("notes.txt", "feedback.jsonl"):
         (earlier / name).write_text("mine")
@@ -133,6 +134,7 @@ def test_an_interrupted_run_leaves_earlier_outputs(earlier, data, monkeypatch):
     assert contents(earlier) == before
 
 
+@pytest.mark.slow
 def test_synthetic_data_and_split_clusters_are_declared(tmp_path):
     fleet = "--synthetic_vms=30", "--synthetic_days=5", "--max_cluster_vms=20"
     status, out, _ = backtest(*fleet, "--policies=static", "--seeds=2", f"--out={tmp_path}")

@@ -138,6 +138,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
+def short_history(monkeypatch):
+    """Each day is a file to write, so four weeks take much longer."""
+    monkeypatch.setattr("protorail_jax.telemetry.collect.proxmox.HISTORY_SECONDS", 3 * 86400)
+
+
+@pytest.fixture
 def proxmox(certificate, tmp_path):
     with (
         serving(http.server.HTTPServer(("127.0.0.1", 0), Handler)) as server,
@@ -191,6 +197,7 @@ def test_it_reads_nodes_guests_and_what_ties_them(proxmox, version):
     )
 
 
+@pytest.mark.usefixtures("short_history")
 def test_a_second_run_with_a_token_asks_only_for_the_last_day(proxmox, monkeypatch):
     protorail_jax.collect(**proxmox.run)
     before = tables_of(proxmox.out)[2]
@@ -210,6 +217,7 @@ def test_the_estate_is_planned_though_a_node_is_down(proxmox, tmp_path):
     assert plan.summary["data"]["step_minutes"] == 5 and "coarse_samples" not in plan.summary["unsafe"]
 
 
+@pytest.mark.usefixtures("short_history")
 def test_each_failure_gives_one_error_and_leaves_the_folder(proxmox, refused, monkeypatch):
     protorail_jax.collect(**proxmox.run)
     proxmox.relay.cut(b"qemu/103/rrddata")
@@ -236,6 +244,7 @@ def configure(proxmox, guest, **settings):
     proxmox.server.changed[f"nodes/{node}/{guest}/config"] = config | settings
 
 
+@pytest.mark.usefixtures("short_history")
 def test_ports_and_the_cpu_of_the_host_tie_a_guest(proxmox):
     status = answers(9)["nodes/pve2/status"]
     proxmox.server.changed["nodes/pve2/status"] = status | {"cpuinfo": status["cpuinfo"] | {"model": "EPYC"}}
@@ -253,6 +262,7 @@ def test_ports_and_the_cpu_of_the_host_tie_a_guest(proxmox):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("short_history")
 def test_a_reused_vmid_starts_a_new_history(proxmox, tmp_path):
     configure(proxmox, "qemu/102", smbios1="uuid=old", meta="ctime=1")
     configure(proxmox, "lxc/200", net0="name=eth0,hwaddr=AA:01")
@@ -281,6 +291,7 @@ def test_a_reused_vmid_starts_a_new_history(proxmox, tmp_path):
 
 
 @pytest.mark.parametrize("timeframe", ["week", "month"])
+@pytest.mark.slow
 def test_a_history_that_fails_in_part_is_read_whole_by_the_next_run(proxmox, timeframe):
     proxmox.server.failing = "nodes/pve1/qemu/102/rrddata", timeframe
     with pytest.warns(UserWarning, match="Could not read the history of these guests: 'dmz'"):
@@ -293,6 +304,7 @@ def test_a_history_that_fails_in_part_is_read_whole_by_the_next_run(proxmox, tim
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("short_history")
 def test_the_users_values_survive_and_the_platforms_old_rules_do_not(proxmox):
     def collected(version):  # only version 9 has a rule that keeps guests apart
         proxmox.server.version = version

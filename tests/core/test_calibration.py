@@ -53,6 +53,7 @@ def test_the_replays_lie_in_the_past_and_start_at_different_times_of_day(days):
     assert all(len(each) == len(hours) and each[0] >= 24 and each[-1] <= hours[-1] for each in replays)
 
 
+@pytest.mark.slow
 def test_the_slack_of_new_vms_in_calibration_does_not_lower_the_caution():
     use = np.random.default_rng(0).uniform(0.05, 0.35, (100 + 30 * 12, 16 * 24))
     day, born = np.arange(use.shape[1]) // 24, np.arange(30 * 12)[:, None] // 30
@@ -62,6 +63,7 @@ def test_the_slack_of_new_vms_in_calibration_does_not_lower_the_caution():
     assert results["hot_rate"][0] <= 0.01 and results["caution"][0] == pytest.approx(alone["caution"][0])
 
 
+@pytest.mark.slow
 def test_idle_vms_that_wake_get_a_floor_which_recommend_keeps():
     use = np.zeros((40, 14 * 24))
     use[:, 30::40] = 0.5  # too seldom for a 90th percentile
@@ -72,6 +74,7 @@ def test_idle_vms_that_wake_get_a_floor_which_recommend_keeps():
     assert pr.backtest(table_of(use), policies="vpa", host_cores=16, risk=0.01, seeds=1)["hot_rate"][0] < 0.01
 
 
+@pytest.mark.slow
 def test_with_nothing_to_calibrate_on_every_vm_keeps_its_full_request():
     use = np.full((8 * 6, 6 * 24), 0.1)
     use[np.arange(use.shape[1]) // 24 != np.arange(len(use))[:, None] // 8] = np.nan

@@ -96,6 +96,7 @@ def test_a_learner_forecasts_its_rates_from_shared_features_unless_they_are_over
     assert (Fixed(options=LEARNER.options).forecast(state, FLEET, HOURS, task).rate(1) == 0.25).all()
 
 
+@pytest.mark.slow
 def test_rules_calibrate_alike_alone_and_while_a_learner_fits():
     task = Task(SiteOptions(host_cores=16), 0.01)
     both = fit_and_calibrate({"vpa": VPA, "learner": LEARNER}, FLEET, HOURS, task, "vm")

@@ -64,6 +64,7 @@ def test_keys_see_into_closures_partials_and_arrays():
     assert keyed(Cell("p", scaled(1)), "data").key == keyed(Cell("p", scaled(1)), "data").key
 
 
+@pytest.mark.slow
 def test_killed_midway_it_resumes_to_the_same_results(toy):
     toy.order("high", "die once")
     program = [sys.executable, "-c", "from protorail_jax.cli.main import run; run()"]

@@ -24,6 +24,7 @@ def run(toy, *flags, table="name;data;seeds\nfirst;data;\n../second;other;3\n"):
     return toy.calls()
 
 
+@pytest.mark.slow
 def test_every_trace_runs_at_every_value_and_a_rerun_computes_nothing(toy):
     assert len(run(toy, "--sweep=risk=0.1,0.2", "--sweep=control=true,false")) == 2 * 4 * 2
     results = pd.read_csv(toy.out / "results.csv")

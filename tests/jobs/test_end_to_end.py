@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pandas as pd
+import pytest
 import yaml
 from prometheus_server import backfilled, kubevirt_series, span
 
@@ -21,6 +22,7 @@ def fleet():
             yield from kubevirt_series("shop", f"{name}-{replica}", cores, VCPUS, step=STEP)
 
 
+@pytest.mark.slow
 def test_prometheus_to_a_kubevirt_patch(tmp_path, protorail):
     run, out = tmp_path / "run", tmp_path / "vms.yaml"
     with backfilled(tmp_path, list(fleet())) as url:

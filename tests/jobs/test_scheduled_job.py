@@ -55,6 +55,7 @@ def stand_ins(folder, protorail):
         (folder / name).chmod(0o755)
 
 
+@pytest.mark.slow
 def test_the_job_runs_for_days_through_a_retry_an_outage_and_a_blown_budget(tmp_path, monkeypatch):
     job, state = shutil.copytree(OPERATIONS, tmp_path / "job"), tmp_path / "state"
     state.mkdir()

@@ -35,6 +35,7 @@ def started(*words):
     return process
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_moment_exits_130_and_leaves_one_runs_files(table, saved, tmp_path):
     table.to_parquet(data := tmp_path / "fleet.parquet")
     out, rng = tmp_path / "out", random.Random(0)

@@ -39,6 +39,7 @@ def plain():
     return asked("skip")
 
 
+@pytest.mark.slow
 def test_a_vote_does_what_it_is_said_to_and_is_saved_as_advice(plain, tmp_path):
     text = f"{VM} = -1; name 0 quiet; 0 = 1"
     model, query = asked(text, out=tmp_path)

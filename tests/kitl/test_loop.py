@@ -216,6 +216,7 @@ def test_nothing_worth_asking_asks_nothing(paper):
 
 
 @pytest.mark.parametrize("recipe", ["paper", "ours"])
+@pytest.mark.slow
 def test_the_script_finds_the_planted_kinds_in_most_seeds(recipe, request):
     setup = request.getfixturevalue(recipe)
     coached, kinds, found = setup.coached(scripted), planted_kinds(TRACE)[training_vms(TRACE.fleet)], 0

@@ -96,6 +96,7 @@ def browse(source, folder, steps):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+@pytest.mark.slow
 def test_a_person_answers_in_a_browser_closes_it_and_goes_on(asking, tmp_path):
     source, model = asking
     first = f"""

@@ -280,6 +280,7 @@ def test_the_command_writes_its_files_and_keeps_them_after_an_error(tmp_path):
     assert before == {path.name: path.read_bytes() for path in out.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_plan_frees_hosts_and_holds_in_the_next_week_of_a_real_trace(real_data):
     table = pd.read_parquet(real_data / "bitbrains_rnd_august_5min.parquet")
     result = week_ahead(table, real_hosts(), risk=0.01, seed=0)

@@ -155,6 +155,7 @@ def recount(fleet, run):
     assert (np.bincount(moves[:, 0], minlength=len(TEST)) <= run.outcome.moves).all()
 
 
+@pytest.mark.slow
 def test_a_steady_fleet_keeps_its_hosts_and_mixes_opposite_rhythms():
     fleet = fleet_at(1.0)
     plain, cautious = replayed(fleet)
@@ -166,6 +167,7 @@ def test_a_steady_fleet_keeps_its_hosts_and_mixes_opposite_rhythms():
 
 
 @pytest.mark.parametrize("level", [1.9, 0.4])
+@pytest.mark.slow
 def test_a_lasting_change_opens_or_frees_hosts_within_the_move_budget(level):
     fleet = fleet_at(
         np.where(np.arange(DAYS * 24) < 60, 1.0, level),
@@ -188,6 +190,7 @@ def test_turnover_and_growing_memory_break_no_limit():
 
 
 @pytest.mark.parametrize(("away", "staying"), [((48, 49), 0), ((0, 61), 0), ((0, 61), 1), ((60, 161), 0)])
+@pytest.mark.slow
 def test_a_fleet_that_arrives_on_empty_hosts_gets_enough_of_them_at_once(away, staying):
     live = ~np.isin(np.arange(DAYS * 24), range(*away)) | (np.arange(FLEET_VMS) < staying)[:, None]
     fleet = fleet_at(1.0, live, memory_gb=1.0)

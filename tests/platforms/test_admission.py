@@ -101,7 +101,7 @@ def patched(pod, body):
 
 
 def test_no_patch_raises_a_request_above_its_size_or_costs_the_guaranteed_class():
-    rng, target, counts = random.Random(0), patches.Target("Deployment", "shop", "web"), [0, 0]
+    rng, target, counts = random.Random(0), patches.ObjectName("Deployment", "shop", "web"), [0, 0]
     for _ in range(3000):
         pod, rules = random_pod(rng)
         original, earlier = admitted(pod, rules), {}

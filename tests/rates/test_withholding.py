@@ -110,6 +110,7 @@ def test_the_printed_command_has_the_flags_of_the_model(fresh, variant):
         assert not any("Encoder" in str(each.message) for each in said)
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_a_model_that_fits(fresh, protorail, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fresh.to_parquet("fleet.parquet")

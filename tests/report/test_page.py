@@ -16,7 +16,7 @@ from protorail_jax.report import page
 from protorail_jax.trained import checkpoint
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")]
 
 # A phone-sized frame around the report, whose script acts as a user and then prints what it saw.
 DRIVER = """<meta charset="utf-8"><iframe src="report.html" width="375"></iframe><pre></pre><script>

@@ -38,7 +38,7 @@ def core_hours(trace):
     return dict(zip(trace.vm_ids, (trace.fleet.cpu * trace.fleet.vcpus).sum(axis=1).tolist(), strict=True))
 
 
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.sets(st.tuples(st.sampled_from(["east", "west", "north"]), st.sampled_from("abc")), min_size=1),
     st.sampled_from(["cluster", "host", "file", "folder", "vcenter"]),

@@ -74,6 +74,7 @@ checkpoint.save(model, old)
 """
 
 
+@pytest.mark.slow
 def test_a_killed_save_keeps_the_last_good_checkpoint_and_leaves_no_half_one(model, copy, tmp_path):
     fresh = tmp_path / "fresh"
     assert subprocess.run([sys.executable, "-c", KILLED_SAVE, copy, fresh]).returncode == -signal.SIGKILL

@@ -57,6 +57,7 @@ def arguments_of(table):
     }
 
 
+@pytest.mark.slow
 def test_a_fresh_process_gives_the_rates_of_recommend(table, variant, tmp_path):
     batches = {1: table.query("vm_id == 'vm-03'"), 7: table.query("vm_id < 'vm-07'")}
     expected = {}
