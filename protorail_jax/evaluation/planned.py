@@ -14,7 +14,7 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.policy import Beliefs, Forecast, Policy
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.batching import planned_seeds_a_call
+from protorail_jax.simulator.batching import planned_seeds_a_call, planned_shares_a_seed
 from protorail_jax.simulator.replaying import Lane, Replayed
 from protorail_jax.simulator.sweep import ClusterHours
 from protorail_jax.simulator.workload import Workload, workload_of
@@ -124,12 +124,14 @@ def sweep_planned(
         cores = workload.vcpus.sum(axis=1)
     first_slots, workload = _first_slots(cluster, workload, cores), jax.device_put(workload)
 
-    indices, counts = np.unique(lanes.seed, return_counts=True)
+    shares = planned_shares_a_seed(np.asarray(lanes.seed)) if past else 1
+    group = lanes.seed * shares + np.argsort(np.argsort(lanes.seed, kind="stable")) % shares
+    indices, counts = np.unique(group, return_counts=True)
     # Calibration has one lane fewer than the test, and a copy costs less than compiling.
     width = counts.max() + (0 if past else -counts.max() % 3)
 
-    def seed_at(index: int) -> _Seed:
-        padded = np.resize(np.flatnonzero(lanes.seed == index), width)
+    def seed_at(own_group: int) -> _Seed:
+        index, padded = own_group // shares, np.resize(np.flatnonzero(group == own_group), width)
         own = jax.tree.map(lambda field: np.broadcast_to(field, shape)[index], knowledge)
         own_lanes = Lane(*(field[padded].astype(np.float32) for field in lanes))
         return _Seed(
@@ -163,5 +165,5 @@ def sweep_planned(
 
     most = planned_seeds_a_call(width)
     replays = in_threads(of_seeds, np.split(indices, range(most, len(indices), most)))
-    asked, restore = np.arange(width) < counts[:, None], np.argsort(np.argsort(lanes.seed, kind="stable"))
+    asked, restore = np.arange(width) < counts[:, None], np.argsort(np.argsort(group, kind="stable"))
     return jax.tree.map(lambda *fields: np.concatenate(fields)[asked][restore], *replays)

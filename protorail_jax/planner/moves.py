@@ -1,5 +1,6 @@
 """Placing and moving VMs in JAX, so that the hosts' summed cost falls."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -20,10 +21,12 @@ from protorail_jax.planner.cost import (
 from protorail_jax.planner.risk import pressure, slot_weights
 from protorail_jax.planner.scenarios import Scenarios
 from protorail_jax.planner.tuning import Tuning
+from protorail_jax.simulator.hosts import NO_HOST, first_least, load_of, with_one
 
-NO_HOST = -1
 PARTNERS = 32  # VMs of another host that are tried for a swap
 FAILURES = 3  # hosts in a row that no change helps, after which the search ends
+_FEW_CELLS = 2**17  # of the VMs' pressures, which then stay in a CPU's cache
+_LAST_RESORT = 3e38  # a cost above all others
 _MOST_LOG = 40.0  # products of two such exponentials stay within float32
 
 
@@ -84,6 +87,13 @@ def _exp(logs: Array) -> jax.Array:
     return jnp.exp(jnp.minimum(logs, _MOST_LOG))
 
 
+_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(table: Array, index: Array, row: Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(table, row, index, 0, allow_negative_indices=False)
+
+
 def packed_of(problem: Problem, host: Array) -> Packed:
     def total(values: Array) -> jax.Array:
         return jax.ops.segment_sum(values, host, len(problem.memory_limit))
@@ -95,45 +105,46 @@ def packed_of(problem: Problem, host: Array) -> Packed:
     )
 
 
-def _added(packed: Packed, problem: Problem, vm: Array, host: Array, sign: Numeric) -> Packed:
-    """Puts a VM's load on a host's totals, takes it off (-1), or does nothing (0)."""
-    log_cost = packed.log_cost.at[host].set(packed.log_cost[host] + sign * problem.pressure[vm])
-    here = sign * (jnp.arange(len(packed.memory)) == host)
-    return packed._replace(
-        log_cost=log_cost,
-        cost=packed.cost.at[host].set(_exp(log_cost[host])),  # reading the old table would make XLA copy it
-        memory=packed.memory - here * problem.memory[vm],
-        groups=None
-        if problem.apart is None or packed.groups is None
-        else packed.groups + here[:, None] * problem.apart[vm],
-    )
+def _reassigned(packed: Packed, problem: Problem, vm: Array, signs: list[tuple[Array, Numeric]]) -> Packed:
+    """Adds a VM's load to hosts' totals, each with a sign of 1, -1 or 0."""
+    log_cost, cost, memory, groups = packed[1:]
+    for host, sign in signs:
+        log_cost = _with_row(log_cost, host, _row(log_cost, host) + sign * _row(problem.pressure, vm))
+        here = sign * (jnp.arange(len(memory)) == host)
+        memory -= here * load_of(problem.memory, vm)
+        if problem.apart is not None:
+            groups += here[:, None] * _row(problem.apart, vm)
+    for host, _ in signs:  # reading `log_cost` between its updates would make XLA copy it
+        cost = _with_row(cost, host, _exp(_row(log_cost, host)))
+    return Packed(packed.host, log_cost, cost, memory, groups)
 
 
-def _put(packed: Packed, problem: Problem, vm: Array, target: Array, wanted: Array) -> Packed:
-    host = jnp.where(wanted & (jnp.arange(len(packed.host)) == vm), target, packed.host)
-    return _added(packed, problem, vm, target, 1 * wanted)._replace(host=host)
+def moved(packed: Packed, problem: Problem, vm: Array, target: Array, wanted: Numeric = True) -> Packed:
+    """With a placed VM on `target`, if that is `wanted`."""
+    source = load_of(packed.host, vm)
+    packed = _reassigned(packed, problem, vm, [(source, -1 * wanted), (target, 1 * wanted)])
+    return packed._replace(host=with_one(packed.host, vm, jnp.where(wanted, target, source)))
 
 
-def moved(packed: Packed, problem: Problem, vm: Array, target: Array, wanted: Array) -> Packed:
-    return _put(_added(packed, problem, vm, packed.host[vm], -1 * wanted), problem, vm, target, wanted)
+def _admits(packed: Packed, problem: Problem, vms: Array, hosts: Array | slice = slice(None)) -> Array:
+    """[C, H] whether the rules let each of [C] VMs join each host now; [C] for one host. Memory aside."""
+    admits = jnp.bool_(True) if problem.allowed is None else problem.allowed[vms, hosts]
+    if problem.apart is not None and packed.groups is not None:
+        admits &= ~(problem.apart[vms] @ (packed.groups[hosts] > 0).T)
+    return admits
 
 
 def _fits(packed: Packed, problem: Problem, vms: Array) -> Array:
     """[C, H] whether each of [C] VMs could join each host now."""
-    fits = problem.memory[vms, None] <= packed.memory
-    if problem.allowed is not None:
-        fits &= problem.allowed[vms]
-    if problem.apart is not None and packed.groups is not None:
-        fits &= ~(problem.apart[vms, None] & (packed.groups > 0)).any(axis=2)
-    return fits
+    return (problem.memory[vms, None] <= packed.memory) & _admits(packed, problem, vms)
 
 
 def cheapest_host(packed: Packed, problem: Problem, vm: Array, open: Array) -> tuple[Array, Array]:
     """The open host whose cost the VM raises least, else the first that it fits; and whether any does."""
-    fits = _fits(packed, problem, vm[None])[0] & (jnp.arange(len(open)) != packed.host[vm])
-    rise = (packed.cost * (_exp(problem.pressure[vm]) - 1)).sum(axis=1)
-    best = jnp.argmin(jnp.where(fits & open, rise, jnp.inf))
-    return jnp.where((fits & open).any(), best, jnp.argmax(fits)), fits.any()
+    index = jnp.arange(len(open))
+    fits = _fits(packed, problem, vm[None])[0] & (index != load_of(packed.host, vm))
+    rise = packed.cost @ (_exp(_row(problem.pressure, vm)) - 1)
+    return jnp.argmin(jnp.where(fits, jnp.where(open, rise, _LAST_RESORT), jnp.inf)), fits.any()
 
 
 def _as_arrays(problem: Problem) -> Problem:
@@ -146,14 +157,16 @@ def place_waiting(packed: Packed, problem: Problem, open: Array, noise: Array) -
     weight = (problem.pressure.mean(axis=1) + problem.pressure.max(axis=1)) / 28
     size = noise * jnp.maximum(weight, problem.memory / problem.memory_limit.max())
 
-    def place_one(carry: tuple[Packed, Array, Array]) -> tuple[Packed, Array, Array]:
-        packed, open, waiting = carry
-        vm = jnp.argmax(jnp.where(waiting, size, -1))
+    def place_one(_: Array, carry: tuple[Packed, Array, Array]) -> tuple[Packed, Array, Array]:
+        packed, open, order = carry
+        vm = first_least(order)
         target, fits = cheapest_host(packed, problem, vm, open)
         open |= fits & (jnp.arange(len(open)) == target)
-        return _put(packed, problem, vm, target, fits), open, waiting & (jnp.arange(len(waiting)) != vm)
+        packed = _reassigned(packed, problem, vm, [(target, 1 * fits)])
+        host = with_one(packed.host, vm, jnp.where(fits, target, NO_HOST))
+        return packed._replace(host=host), open, with_one(order, vm, jnp.float32(1))
 
-    return lax.while_loop(lambda carry: carry[2].any(), place_one, (packed, open, waiting))[:2]
+    return lax.fori_loop(0, waiting.sum(), place_one, (packed, open, jnp.where(waiting, -size, 1)))[:2]
 
 
 def order_noise(key: Array, vms: int) -> Array:
@@ -181,16 +194,33 @@ class _Change(NamedTuple):
     partner: Array  # which goes the other way, or -1
 
 
+def _scores(pressure: Array, weights: Array, chosen: Array) -> Array:
+    """[V] `pressure @ weights` for the `chosen` VMs, and -1 for the others."""
+    if jax.default_backend() != "cpu" or pressure.size < _FEW_CELLS or pressure.shape[1] == 1:
+        return jnp.where(chosen, pressure @ weights, -1)
+    # On a CPU, reading every VM's row takes longer than a loop over the few that are wanted.
+    end = len(chosen)
+    index = jnp.where(chosen, jnp.arange(end), end)
+
+    def score_one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        vm, scores = carry
+        return jnp.where(index > vm, index, end).min(), with_one(scores, vm, _row(pressure, vm) @ weights)
+
+    return lax.while_loop(lambda carry: carry[0] < end, score_one, (index.min(), jnp.full(end, -1.0)))[1]
+
+
 def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, may_swap: Array) -> _Change:
     """The move off `source`, or the swap with one other host, that gains most for each VM moved."""
     movable = problem.live & (True if problem.movable is None else problem.movable)
+    at_risk = _row(packed.cost, source) / _row(packed.cost, source).sum()
 
     def among(host: Array, count: int) -> tuple[Array, Array, Leaving]:
         """The VMs of a host that weigh most where the source is at risk, and which of those rows are VMs."""
-        score = problem.pressure @ (packed.cost[source] / packed.cost[source].sum())
-        best, vms = lax.top_k(jnp.where(movable & (packed.host == host), score, -1), min(count, len(score)))
-        logs = jnp.minimum(problem.pressure[vms], _MOST_LOG)
-        return vms, best >= 0, Leaving(host, jnp.exp(logs), packed.cost[host] * jnp.exp(-logs))
+        score = _scores(problem.pressure, at_risk, movable & (packed.host == host))
+        best, vms = lax.top_k(score, min(count, len(score)))
+        lift = _exp(jnp.take(problem.pressure, vms, axis=0, mode="clip"))
+        lift = lax.optimization_barrier(lift)  # or XLA turns the division into a second exponential
+        return vms, best >= 0, Leaving(host, lift, _row(packed.cost, host) / lift)
 
     leavers, is_leaver, leaving = among(source, LEAVERS)
     gain = move_gains(packed.cost, leaving)
@@ -203,10 +233,7 @@ def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, m
     partners, is_partner, coming = among(other, PARTNERS)
     # One goes first, so that no step needs room that only the other's leaving would free.
     room_then = packed.memory[source] + problem.memory[leavers, None]
-    fits_back = problem.memory[partners] <= room_then
-    fits_back &= _fits(packed._replace(memory=jnp.asarray(problem.memory_limit)), problem, partners)[
-        :, source
-    ]
+    fits_back = (problem.memory[partners] <= room_then) & _admits(packed, problem, partners, source)
     valid = may_swap & valid[:, other, None] & is_partner & fits_back
     swap_gain = jnp.where(valid, swap_gains(packed.cost, leaving, coming) / 2, -jnp.inf)
     swapper, partner = jnp.divmod(jnp.argmax(swap_gain), len(partners))
@@ -227,8 +254,10 @@ def descend(
         change = _best_change(packed, problem, open, source, moves + 2 <= most_moves)
         made = pays(change.gain, cost, open, source, least_gain)
         swaps = made & (change.partner >= 0)
-        packed = moved(packed, problem, change.vm, change.target, made)
-        packed = moved(packed, problem, change.partner, source, swaps)
+        vms, targets = jnp.stack([change.vm, change.partner]), jnp.stack([change.target, source])
+        packed = lax.fori_loop(
+            0, 1 * made + swaps, lambda i, packed: moved(packed, problem, vms[i], targets[i]), packed
+        )
         stuck |= ~made & (jnp.arange(len(open)) == source)
         return packed, moves + made + swaps, stuck, jnp.where(made, 0, failures + 1)
 

@@ -24,7 +24,7 @@ def pressure(scenarios: Scenarios, theta: Numeric, tuning: Tuning) -> Array:
         return plain
     top, odds = theta * scenarios.top[:, None], jnp.reshape(tuning.surprise * scenarios.surprise, (-1, 1))
     as_then = jnp.exp(plain - top)  # at most 1, so nothing overflows
-    any_time = (as_then * slot_weights(scenarios, tuning)).sum(axis=1, keepdims=True)
+    any_time = (as_then @ slot_weights(scenarios, tuning))[:, None]
     mixed = (1 - tuning.shuffled - odds) * as_then + tuning.shuffled * any_time + odds
     return jnp.where(top > 0, top + jnp.log(mixed), 0)
 
@@ -57,4 +57,4 @@ def hot_odds(
     if scenarios.top is None:
         return 1.0 * (share[:, 0] > 1)
     odds = jax.nn.sigmoid((tuning.load_factor * share - 1) / tuning.softness)
-    return (odds * scenarios.weights(tuning.estimate_half_life_hours)).sum(axis=1)
+    return odds @ scenarios.weights(tuning.estimate_half_life_hours)

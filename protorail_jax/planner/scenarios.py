@@ -1,10 +1,12 @@
 """Scenarios: what each VM may use, taken from what all of them used together in each past slot."""
 
+import functools
 from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.core.errors import InputError
@@ -24,15 +26,14 @@ def single_scenario(cores: Array) -> Scenarios:
 
 
 def _stand_ins(live: Array) -> tuple[Array, Array]:
-    """[V, W] the hour that stands for each, and whether that is at the same time of day.
+    """[V, 24] the hour that stands for a missed one at each time of day, and whether it is at that time.
 
-    An hour that a VM missed takes its latest at the same time of day, or else its latest of all.
+    It is the VM's latest hour at the same time of day, or else its latest of all. `live` is [V, days, 24].
     """
-    hour = jnp.arange(live.shape[1])
-    seen = jnp.where(live, hour, -1)
-    same_time = jnp.tile(seen.reshape(len(live), -1, HOURS_PER_DAY).max(axis=1), len(hour) // HOURS_PER_DAY)
-    latest = seen.max(axis=1, keepdims=True).clip(0)
-    return jnp.where(live, hour, jnp.where(same_time >= 0, same_time, latest)), same_time >= 0
+    # Day by day, since XLA does not vectorise a maximum over a middle axis.
+    days = (jnp.where(live[:, day], day, -1) for day in range(live.shape[1]))
+    same_time = functools.reduce(jnp.maximum, days) * HOURS_PER_DAY + jnp.arange(HOURS_PER_DAY)
+    return jnp.where(same_time >= 0, same_time, same_time.max(axis=1, keepdims=True).clip(0)), same_time >= 0
 
 
 def _peers_use(cpu: Array, settled: Array, peers: Array, fallback: Numeric) -> Array:
@@ -44,6 +45,7 @@ def _peers_use(cpu: Array, settled: Array, peers: Array, fallback: Numeric) -> A
     return jnp.where(peers[:, None] >= 0, of_peers, fallback)
 
 
+@jax.jit
 def scenarios_of(
     cpu: Array, live: Array, vcpus: Array, beliefs: Beliefs = Beliefs(), tuning: Tuning = Tuning()
 ) -> Scenarios:
@@ -57,24 +59,38 @@ def scenarios_of(
     chex.assert_rank([cpu, live, vcpus], [3, 2, 1])
     chex.assert_shape(live, (len(vcpus), cpu.shape[1]))
     chex.assert_is_divisible(live.shape[1], HOURS_PER_DAY)
-    source, in_phase = _stand_ins(live)
-    own, hours_seen = (
-        jnp.take_along_axis(cpu, source[..., None], axis=1, mode="promise_in_bounds"),
-        live.sum(axis=1),
-    )
-    settled, peers = (hours_seen >= HOURS_PER_DAY) & (vcpus > 0), jnp.broadcast_to(beliefs.peers, vcpus.shape)
-    prior = _peers_use(own, settled, peers, tuning.new_share)
-    unknown = jnp.where(in_phase, 0, PRIOR_HOURS / (PRIOR_HOURS + hours_seen[:, None]))
-    share = (1 - unknown)[..., None] * own + (unknown * prior)[..., None]
-    share = jnp.minimum(share + jnp.broadcast_to(beliefs.extra, vcpus.shape)[:, None, None], 1)
-    age = jnp.arange(live.shape[1], 0, -1)
-    age = jnp.where(live.any(axis=0) | ~live.any(), age, jnp.inf)
-    top = _burst(share.max(axis=(1, 2))) * vcpus
-    return Scenarios(share * vcpus[:, None, None], age, top, beliefs.surprise)
+    (vms, hours, slots), hours_seen = cpu.shape, live.sum(axis=1)
+    peers, extra = (jnp.broadcast_to(each, vcpus.shape) for each in (beliefs.peers, beliefs.extra))
+
+    def by_day(hourly: Array) -> Array:
+        """[V, days, 24 × N], which a CPU takes in vectors."""
+        filled = jnp.broadcast_to(hourly, (*hourly.shape[:2], slots))
+        return filled.reshape(vms, -1, HOURS_PER_DAY * slots)
+
+    source, in_phase = _stand_ins(live.reshape(vms, -1, HOURS_PER_DAY))
+    unknown = by_day(jnp.where(in_phase, 0, PRIOR_HOURS / (PRIOR_HOURS + hours_seen[:, None]))[..., None])
+    seen = by_day(live[..., None])
+
+    def blended(with_peers: bool) -> Array:
+        stand_in = jnp.take_along_axis(cpu, source[..., None], axis=1, mode="promise_in_bounds")
+        own = jnp.where(seen, cpu.reshape(seen.shape), by_day(stand_in))
+        prior: Numeric = tuning.new_share
+        if with_peers:
+            settled = (hours_seen >= HOURS_PER_DAY) & (vcpus > 0)
+            prior = by_day(_peers_use(own.reshape(cpu.shape), settled, peers, prior)[..., None])
+        share = (1 - unknown) * own + unknown * prior + extra[:, None, None]
+        return jnp.minimum(share, 1) * vcpus[:, None, None]
+
+    needs_peers = jnp.any((peers >= 0) & (vcpus > 0) & ~in_phase.all(axis=1))
+    cores = lax.cond(needs_peers, lambda: blended(True), lambda: blended(False)).reshape(cpu.shape)
+    has_data = live.astype(jnp.uint8).max(axis=0) > 0  # `any` is far slower down a column
+    age = jnp.where(has_data | ~has_data.any(), jnp.arange(hours, 0, -1), jnp.inf)
+    return Scenarios(cores, age, _burst(cores, vcpus), beliefs.surprise)
 
 
-def _burst(highest_share: Array) -> Array:
-    return jnp.minimum(1.5 * highest_share + 0.15, 1)
+def _burst(cores: Array, vcpus: Array) -> Array:
+    """[V] the cores that each VM uses in a surprise: well above its highest in the scenarios."""
+    return jnp.minimum(1.5 * cores.max(axis=(1, 2)) + 0.15 * vcpus, vcpus)
 
 
 def scenarios_from(recent: Recent, forecaster: Forecaster | None, tuning: Tuning = Tuning()) -> Scenarios:
@@ -96,5 +112,5 @@ def scenarios_from(recent: Recent, forecaster: Forecaster | None, tuning: Tuning
     advised = (recent.beliefs.extra * vcpus)[:, None, None]
     cores = jnp.clip(own.cores + advised, 0, vcpus[:, None, None])
     highest = cores.max(axis=(1, 2))
-    top = _burst(highest / vcpus.clip(1e-6)) * vcpus if own.top is None else own.top
+    top = _burst(cores, vcpus) if own.top is None else own.top
     return own._replace(cores=cores, top=jnp.clip(top, highest, vcpus))

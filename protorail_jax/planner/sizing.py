@@ -39,8 +39,10 @@ def hot_rate(
 
 def _too_hot_pooled(scenarios: Scenarios, capacity: Array, target: Target, tuning: Tuning) -> Array:
     """[H] whether one large host with each of these lines would be over the budget."""
-    capped = jnp.minimum(scenarios.cores, target.line.max() / target.caution)
-    pooled = jnp.broadcast_to(capped.sum(axis=0).max(axis=1), (len(target.line), len(scenarios.age)))
+    vms, hours, _ = scenarios.cores.shape
+    capped = jnp.minimum(scenarios.cores.reshape(vms, -1), target.line.max() / target.caution)
+    pooled = (jnp.ones(vms) @ capped).reshape(hours, -1).max(axis=1)
+    pooled = jnp.broadcast_to(pooled, (len(target.line), hours))
     return hot_odds(scenarios, pooled, capacity, target.caution, tuning) > target.risk
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from protorail_jax.core.devices import even_block
+from protorail_jax.core.devices import cores, even_block, one_cpu_device
 from protorail_jax.core.padding import round_size
 
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
 CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
+CPU_FEWEST_PLANNED_LANES = 4  # in a thread; fewer take less time than their scenarios
 CPU_BATCH_VMS = 256
 CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap only slows them
 ACCELERATOR_LANES = 256
@@ -79,6 +80,12 @@ def hours_a_step(hours: int, cells: int) -> int:
 def planned_seeds_a_call(lanes: int) -> int:
     """How many seeds one planned replay takes, if each has this many `lanes`."""
     return 1 if jax.default_backend() == "cpu" else max(ACCELERATOR_LANES // lanes, 1)
+
+
+def planned_shares_a_seed(seed: np.ndarray) -> int:
+    """How many threads share a seed's lanes, given each lane's [L] `seed`. Each makes its own scenarios."""
+    threads = min(cores(), len(seed) // CPU_FEWEST_PLANNED_LANES) if one_cpu_device() else 1
+    return max(threads // len(set(seed)), 1)
 
 
 def lanes_a_call(lanes: int) -> int:

@@ -70,7 +70,7 @@ def load_of(loads: Any, index: Array) -> Any:
     return jax.tree.map(pick, loads)
 
 
-def with_one(field: Array, index: Array, value: Array) -> Array:
+def with_one(field: Array, index: Array, value: Array) -> jax.Array:
     """Sets [..., index]. Unlike `at`, it is no scatter, and so may stand in `as_one_kernel`."""
     return lax.dynamic_update_index_in_dim(field, value, index, field.ndim - 1, allow_negative_indices=False)
 
