@@ -46,15 +46,13 @@ def prototype_figure(
     title: str,
     *,
     synthetic: bool,
-    x: np.ndarray | None = None,
     x_label: str = "Hours before the decision",
     y_label: str = "Peak CPU, share of the vCPUs",
-    percent: bool = True,
 ) -> Figure:
-    """The exemplar over its members' band. `x` [W] defaults to -W ... -1; `percent` shows 1 as 100%."""
+    """Each panel's exemplar over its members' band, as percentages against the steps before a decision."""
     columns, rows = min(len(panels), _COLUMNS), -(-len(panels) // _COLUMNS)
     figure = figures.new_figure(10, 0.7 + 2.2 * rows, title, synthetic)
-    x = np.arange(-len(panels[0].exemplar), 0) if x is None else x
+    x = np.arange(-len(panels[0].exemplar), 0)
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         figures.style(axes)
@@ -70,9 +68,8 @@ def prototype_figure(
         axes.margins(x=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 2.5, 5, 10)))
-        if percent:
-            axes.set_ylim(0, 1.05 * panel.ceiling)
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+        axes.set_ylim(0, 1.05 * panel.ceiling)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), frameon=False, fontsize=8, ncols=3, loc="lower right"
     )

@@ -58,8 +58,8 @@ def _findings_table(findings: list[Finding]) -> Table:
     return table
 
 
-def print_run(run: Backtested, console: Console | None = None) -> None:
-    console = console or Console()
+def print_run(run: Backtested) -> None:
+    console = Console()
     for part in (
         Text(f"\nBack-test on {printable(run.trace.label)}", "bold"),
         Text(f"{'; '.join(summary.setup(run))}\n"),
