@@ -49,7 +49,7 @@ def _replay_seeds(
     workload: Workload,
     past: planner.Past | None,
     hosts: Hosts,
-    control: Array,  # the risk, and the least and most caution
+    control: Array,  # the risk, the least and most caution, and the moves a day
     site: SiteOptions,
     tuning: planner.Tuning,
     policy: Policy | None,
@@ -69,6 +69,7 @@ def _replay_seeds(
             caution_range=(control[1], control[2]),
             beliefs=seed.knowledge if past else Beliefs(),
             tuning=tuning,
+            moves_per_day=control[3],
             forecaster=functools.partial(policy.scenarios, seed.parameters) if policy else None,
         )
 
@@ -109,8 +110,10 @@ def sweep_planned(
 ) -> Replayed:
     """[L] lanes with their placements. With Beliefs it reads history, and with a Forecast only rates."""
     fleet, hours, task = cluster.fleet, cluster.hours, cluster.task
-    # The planner reads none of these, and a change would compile anew.
-    site = dataclasses.replace(task.site, packer="best_fit", host_cores=48, host_memory_gb=1024)
+    # The planner gets these as arrays or not at all, and a change would compile anew.
+    site = dataclasses.replace(
+        task.site, packer="best_fit", host_cores=48, host_memory_gb=1024, moves_per_day=0
+    )
     workload, shape = workload_of(fleet, hours, site), (len(task.seeds), len(hours), len(fleet.live))
     if isinstance(knowledge, Beliefs):
         knowledge = Beliefs(*map(np.asarray, knowledge, (np.float32, np.int32, np.float32)))
@@ -145,7 +148,7 @@ def sweep_planned(
         seeds, slots = jax.tree.map(lambda *fields: np.stack(fields), *map(seed_at, some)), first_slots
         while slots <= MOST_HOSTS:
             hosts = Hosts.alike(slots, task.site.host_cores, task.site.host_memory_gb)
-            control = np.array([task.risk, *caution_range], np.float32)
+            control = np.array([task.risk, *caution_range, task.site.moves_per_day], np.float32)
             replayed = jax.device_get(
                 _replay_seeds(
                     seeds,

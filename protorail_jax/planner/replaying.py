@@ -21,7 +21,7 @@ from protorail_jax.planner.tuning import Tuning
 from protorail_jax.policy import Beliefs, Forecast, Recent
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN, Control, Controller
-from protorail_jax.simulator.environment import Action, State, environment_of, reset
+from protorail_jax.simulator.environment import Action, State, environment_of, environment_over, reset
 from protorail_jax.simulator.hour import at_hour
 from protorail_jax.simulator.replaying import Replayed, run
 from protorail_jax.simulator.workload import Workload, new_periods
@@ -129,6 +129,7 @@ def replay(
     start: Array | None = None,
     tuning: Tuning = Tuning(),
     forecaster: Forecaster | None = None,
+    moves_per_day: Numeric | None = None,
 ) -> Replayed:
     """Simulates T hours of one cluster, in which the planner places and moves VMs and opens and drains hosts.
 
@@ -143,8 +144,12 @@ def replay(
         beliefs: Broadcast to [T, V]. Read only with a Past.
         start: [V] each VM's host before the first hour, or -1. By default the plan of `fewest_hosts`.
         forecaster: Gives its own scenarios from history's and a `Recent`. Read only with a Past.
+        moves_per_day: In place of the options'. It may be traced, so that a sweep compiles once.
     """
     environment = environment_of(workload, hosts, dataclasses.replace(options, placement="planned"))
+    if moves_per_day is not None:
+        budgeted = environment.site._replace(moves_per_mille=1000 * moves_per_day)
+        environment = environment_over(environment.hours, budgeted, environment.slots)
     (steps, vms), site, slots = workload.vcpus.shape, environment.site, environment.slots
     noise, review_gaps = moves.order_noise(key, vms), _review_gaps(environment.hours.requested)
     by_history = isinstance(knowledge, Past)
