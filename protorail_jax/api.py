@@ -142,13 +142,13 @@ def plan(data: Data = None, *, out: PathLike | None = None, **options: Any) -> p
     Args:
         data: As in `ingest`.
         out: A folder for the tables, the page and the scripts. None writes nothing.
-        options: The flags of the `plan` command. `inventory`, `hosts` and `host_types` may be DataFrames.
+        options: The flags of the `plan` command. Those that name a table may be DataFrames.
 
     Returns:
-        The tables `hosts`, `placement`, `moves` and `oversized`, and the content of plan.json as `summary`.
+        The tables under the names of their files, such as `moves`, and plan.json as `summary`.
     """
     with tempfile.TemporaryDirectory() as folder:
-        for flag in ("inventory", "hosts", "host_types"):
+        for flag in ("inventory", "hosts", "host_types", "resize"):
             if (table := _table(options.get(flag))) is not None:  # so that it is read as a file is
                 options[flag] = Path(folder, f"{flag}.csv")
                 table.to_csv(options[flag], index=False)

@@ -84,18 +84,25 @@ def real_hosts() -> pd.DataFrame:
     )
 
 
+def week_apart(table: pd.DataFrame, weeks_back: int = 1) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """At so many weeks before the end: the running VMs' earlier rows, the next week's, and their sizes."""
+    start = table["timestamp"].max().floor("h") - pd.Timedelta(hours=168 * weeks_back - 1)
+    past = table[table["timestamp"] < start]
+    week = table[table["timestamp"].between(start, start + pd.Timedelta(weeks=1), inclusive="left")]
+    running = past[past["timestamp"] >= start - pd.Timedelta(hours=1)].sort_values("timestamp")
+    vms = running.groupby("vm_id", observed=True)[["vcpus", "memory_gb"]].last().reset_index()
+    return past[past["vm_id"].isin(vms["vm_id"])], week, vms.astype({"vm_id": str})
+
+
 def week_ahead(table: pd.DataFrame, hosts: pd.DataFrame, risk: float, seed: int) -> Row:
     """Plans from the rows before the last week, and has the checker score that week's raw rows.
 
     The failure rule asks for some restarts that keep its budget in that week. `overload` is of restarts that
     the checker chose by the earlier rows, so with no hindsight.
     """
-    start = table["timestamp"].max().floor("h") - pd.Timedelta(hours=167)
-    past, week = table[table["timestamp"] < start], table[table["timestamp"] >= start]
-    running = past[past["timestamp"] >= start - pd.Timedelta(hours=1)].sort_values("timestamp")
-    vms = running.groupby("vm_id", observed=True)[["vcpus", "memory_gb"]].last().reset_index()
-    inventory = dealt(vms.astype({"vm_id": str}), hosts, seed)
-    plan = pr.plan(past[past["vm_id"].isin(vms["vm_id"])], inventory=inventory, hosts=hosts, risk=risk)
+    past, week, vms = week_apart(table)
+    inventory = dealt(vms, hosts, seed)
+    plan = pr.plan(past, inventory=inventory, hosts=hosts, risk=risk)
 
     checker, where = Checker(inventory, hosts), dict(plan.placement.to_numpy())
     assert [where, *checker.steps(plan.moves)][-1] == where and checker.keeps_the_rules(where)

@@ -101,8 +101,8 @@ COMMANDS = {
         settings.PlanSettings,
         "From your hosts and today's placement to the moves to make and the hosts to free.",
         example="--estate=estate --out=runs/plan",
-        everyday="estate data preset inventory hosts out risk spare_hosts memory_headroom max_moves growth "
-        "format allow",
+        everyday="estate data preset inventory hosts out goal risk memory spare_hosts max_moves growth "
+        "previous format allow",
         paths={"out": "The folder for report.html, the tables and the scripts"},
         default_out="runs/plan",
     ),

@@ -1,8 +1,11 @@
 """Names, shares and counts as users see them."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
 def printable(text: str) -> str:
@@ -26,6 +29,25 @@ def listed(names: Iterable[object], most: int = 4) -> str:
     """The first few in quotes, and the number of the others."""
     texts = [repr(str(name)) for name in names]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def _runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """The first and the last of each run of consecutive numbers."""
+    runs = [list(run) for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return [(run[0][1], run[-1][1]) for run in runs]
+
+
+def hours_of_week(hours: Sequence[int]) -> str:
+    """Such as "Mon–Fri 00–06; Sat 00–24", from rising hours of the week, where 0 is Monday 00:00."""
+    days_by_times: dict[str, list[int]] = {}
+    for day, own in itertools.groupby(hours, lambda hour: hour // 24):
+        spans = _runs([hour % 24 for hour in own])
+        days_by_times.setdefault(", ".join(f"{a:02d}–{b + 1:02d}" for a, b in spans), []).append(day)
+    parts = [
+        f"{', '.join('–'.join(dict.fromkeys((_DAYS[a], _DAYS[b]))) for a, b in _runs(days))} {times}"
+        for times, days in days_by_times.items()
+    ]
+    return "; ".join(parts)
 
 
 def without_account(text: str) -> str:

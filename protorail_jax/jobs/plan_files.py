@@ -12,7 +12,7 @@ from protorail_jax.core import files
 from protorail_jax.planning import scripts
 from protorail_jax.report import plan_page
 
-TABLES = ("hosts", "placement", "moves", "oversized")
+TABLES = ("hosts", "placement", "moves", "oversized", "sizes", "waves")
 FOR_READING = (*(f"{name}.csv" for name in TABLES), "report.html", "plan.json")
 
 
@@ -24,6 +24,8 @@ class Planned(NamedTuple):
     moves: pd.DataFrame
     oversized: pd.DataFrame
     summary: dict[str, Any]
+    sizes: pd.DataFrame
+    waves: pd.DataFrame  # empty, and no file, unless the goal is patch
 
 
 def _keep_the_way_back(out: Path, old_scripts: list[str], new_scripts: dict[str, str]) -> Path | None:
@@ -34,7 +36,7 @@ def _keep_the_way_back(out: Path, old_scripts: list[str], new_scripts: dict[str,
     made = time.strftime("%Y-%m-%dT%H%MZ", time.gmtime((out / min(rollbacks)).stat().st_mtime))
     folder = out / "earlier" / f"{made}-{hashlib.sha256(b''.join(rollbacks.values())).hexdigest()[:8]}"
     with files.replacing_folder(folder) as draft:
-        for name in (*rollbacks, "moves.csv", "placement.csv", "plan.json"):
+        for name in (*rollbacks, "moves.csv", "waves.csv", "placement.csv", "plan.json"):
             if (out / name).is_file():
                 shutil.copy2(out / name, draft)
     return folder
@@ -44,7 +46,7 @@ def write(planned: Planned, new_scripts: dict[str, str], out: Path) -> Path | No
     """Returns the folder in which the last plan's rollback now lies, if it had one."""
     old_scripts = sorted(path.name for path in out.iterdir() if scripts.NAME.fullmatch(path.name))
     with files.together(out, [*dict.fromkeys([*new_scripts, *old_scripts]), *FOR_READING]) as draft:
-        for name in TABLES:
+        for name in TABLES if len(planned.waves) else TABLES[:-1]:
             files.write_csv(draft / f"{name}.csv", getattr(planned, name))
         for name, text in new_scripts.items():
             files.write_text(draft / name, text)

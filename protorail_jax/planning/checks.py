@@ -152,8 +152,8 @@ def _of_words(estate: Estate) -> Iterator[Notice]:
         yield Notice(
             f"No core_mhz is given for {listed(unclocked)}, so each counts as the slowest.", "unknown_size"
         )
-    if hosts["cost_per_year"].gt(0).nunique() > 1:
-        yield Notice("Some hosts have no cost_per_year, so their clusters are planned for the fewest hosts.")
+    if (hosts["fixed_cost"] + hosts["idle_cost"])[hosts["state"] == "up"].gt(0).nunique() > 1:
+        yield Notice("Some hosts have no cost_per_year or watts, so their clusters are not planned by cost.")
 
 
 def of_inventory(estate: Estate, needs: Needs) -> list[Notice]:

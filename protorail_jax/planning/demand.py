@@ -50,6 +50,13 @@ def least_shares(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int, un
     )
 
 
+def speeds_of(trace: Trace, hosts: pd.DataFrame) -> pd.Series:
+    """By host, the speed that a share measured on it is of."""
+    speeds = hosts["relative_speed"]
+    # Usage in MHz became shares of one speed, whatever the host.
+    return (speeds * trace.core_mhz / hosts["core_mhz"]).fillna(speeds) if trace.core_mhz else speeds
+
+
 def measured_speeds(
     trace: Trace, vms: pd.DataFrame, hosts: pd.DataFrame, end: int, hours: int = WINDOW_HOURS
 ) -> np.ndarray:
@@ -57,9 +64,7 @@ def measured_speeds(
 
     Where the telemetry names no host of the table, that is today's. For a VM with none, it is the fastest.
     """
-    speeds = hosts["relative_speed"]
-    if trace.core_mhz:  # usage in MHz became shares of this one speed, whatever the host
-        speeds = (speeds * trace.core_mhz / hosts["core_mhz"]).fillna(speeds)
+    speeds = speeds_of(trace, hosts)
     today = vms["host"].map(speeds).fillna(speeds.max()).to_numpy(np.float32)[:, None]
     if trace.measured_on is None or speeds.nunique() == 1:
         return np.broadcast_to(today, (len(vms), hours))
@@ -68,16 +73,3 @@ def measured_speeds(
         window(trace.measured_on + 1, vms["row"].to_numpy(), end, hours)
     ]
     return np.where(np.isnan(then), today, then)
-
-
-def held_gb(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int) -> np.ndarray:
-    """[V] the memory that cannot be overcommitted: the most that a VM used, or else its reservation.
-
-    Where others have a measured use, a VM that has none, or too little history, holds all of its size.
-    """
-    fleet, rows, size = trace.fleet, vms["row"].to_numpy(), vms["memory_gb"].to_numpy()
-    shares = window(fleet.mem, rows, end)
-    sizes_then = window(fleet.memory_gb, rows, end)
-    used = np.minimum((shares * np.where(sizes_then > 0, sizes_then, size[:, None])).max(axis=1), size)
-    unmeasured = fleet.mem.any() & ((used == 0) | basis.isin(CAUTIOUS).to_numpy())
-    return np.maximum(np.where(unmeasured, size, used), vms["reserved_memory_gb"].to_numpy())

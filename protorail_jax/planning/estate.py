@@ -12,9 +12,10 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.core.text import listed
 from protorail_jax.planner.consolidation import what_if
-from protorail_jax.planner.consolidation.cluster import Cluster, Goal, HostTable, Vms, groups_of
+from protorail_jax.planner.consolidation.cluster import Cluster, groups_of
+from protorail_jax.planner.consolidation.records import Goal, HostTable, Vms
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of, totals, usage_of
-from protorail_jax.planning import borders, demand
+from protorail_jax.planning import borders, costs, demand, memory
 from protorail_jax.planning.capacity import with_capacity
 from protorail_jax.planning.hosts import hosts_like
 from protorail_jax.planning.options import PlanOptions
@@ -32,6 +33,7 @@ class Estate:
     hosts: pd.DataFrame  # for a new cluster, the one kind of host to buy
     is_new: bool = False
     advice: tuple[votes.Vote, ...] = ()
+    new_sizes: pd.DataFrame | None = None  # by VM, from the table of --resize
 
     @property
     def hours(self) -> int:
@@ -57,6 +59,8 @@ def estate_of(trace: Trace, vms: pd.DataFrame, hosts: pd.DataFrame | None, optio
         vms, hosts = borders.joined(vms, hosts, str(options.hosts))
     if not (hosts["state"] == "up").any():
         raise InputError(f"No host is in service; check their state in {options.hosts}.")
+    if is_new and not options.frees:
+        raise InputError(f"--goal={options.goal} is for hosts that you have; give --hosts.")
     borders.check_affinity(vms)
     for table, noun, most in ((vms, "VMs", MOST_VMS), (hosts, "hosts", MOST_HOSTS)):
         if (counts := table["cluster"].value_counts()).max() > most:
@@ -64,7 +68,7 @@ def estate_of(trace: Trace, vms: pd.DataFrame, hosts: pd.DataFrame | None, optio
                 f"One cluster has {counts.max():,} {noun}, and the limit is {most:,}; "
                 "divide it with a column cluster."
             )
-    return Estate(trace, vms, with_capacity(hosts, options.thread_gain), is_new)
+    return Estate(trace, vms, costs.with_costs(with_capacity(hosts, options.thread_gain), options), is_new)
 
 
 def needs_of(estate: Estate, options: PlanOptions, end: int) -> Needs:
@@ -72,16 +76,15 @@ def needs_of(estate: Estate, options: PlanOptions, end: int) -> Needs:
     return Needs(end, basis, demand.unknown_share(estate.trace, estate.vms, basis, end))
 
 
-def host_table(hosts: pd.DataFrame, slots: int) -> HostTable:
+def host_table(hosts: pd.DataFrame, slots: int, goal: str | None = "hosts") -> HostTable:
     """Without agents, and with none that must stay. `slots` is N."""
-    usable, cost = (hosts["state"] == "up").to_numpy(), hosts["cost_per_year"]
     return HostTable(
         name=hosts.index.to_numpy(object),
-        speed=hosts["relative_speed"].to_numpy(float),
         **{name: hosts[name].to_numpy(float) for name in ("cpus", "capacity", "reservable", "memory_gb")},
-        usable=usable,
+        tier_gb=hosts["memory_tier_gb"].to_numpy(float),
+        usable=(hosts["state"] == "up").to_numpy(),
         stays=np.zeros(len(hosts), bool),
-        cost=cost.fillna(1).to_numpy(float) if cost[usable].gt(0).all() else np.ones(len(hosts)),
+        cost=costs.objective(hosts, goal)[1],
         own_memory_gb=hosts["reserved_memory_gb"].to_numpy(float),
         own_cores=np.zeros((len(hosts), slots, WINDOW_HOURS), np.float32),
     )
@@ -147,7 +150,9 @@ def _vms(estate: Estate, needs: Needs, vms: pd.DataFrame, hosts: pd.DataFrame) -
         name=vms.index.to_numpy(object),
         vcpus=np.where(runs, vms["vcpus"], np.minimum(vms["vcpus"], hosts["cpus"].to_numpy()[host])),
         memory_gb=vms["memory_gb"].to_numpy() * runs,
-        held_gb=demand.held_gb(estate.trace, vms, needs.basis[vms.index], needs.end),
+        held_gb=memory.held_gb(
+            estate.trace, vms, needs.basis[vms.index].isin(demand.CAUTIOUS).to_numpy(), needs.end
+        ),
         reserved_cores=_reserved_cores(vms, hosts) * runs,
         host=host,
         runs=runs,
@@ -164,6 +169,7 @@ def _cluster(
     """The `contested` hosts may have more VMs than are known, and so they stay."""
     trace, basis, rows = estate.trace, needs.basis[vms.index], vms["row"].to_numpy()
     hosts = estate.hosts if estate.is_new else estate.hosts[estate.hosts["cluster"] == name]
+    advised = np.asarray(_advised(estate, rows, needs.end))
     usage = usage_of(
         trace.fleet,
         rows,
@@ -171,27 +177,32 @@ def _cluster(
         vms["vcpus"].to_numpy() * ~basis.isin(demand.NO_ROOM).to_numpy(),
         demand.measured_speeds(trace, vms, estate.hosts, needs.end),
         demand.least_shares(trace, vms, basis, needs.end, needs.unknown_share),
-        _advised(estate, rows, needs.end),
+        advised,
     )
-    table, is_agent = host_table(hosts, shares_of(trace.fleet).shape[2]), (vms["role"] == "agent").to_numpy()
+    table, is_agent = (
+        host_table(hosts, shares_of(trace.fleet).shape[2], options.goal),
+        (vms["role"] == "agent").to_numpy(),
+    )
     agents, runs = vms[is_agent], ~basis[is_agent].isin(demand.NO_ROOM).to_numpy()
     # A new cluster's hosts each get the agents of the host that has most.
     homes = pd.factorize(agents["host"])[0] if estate.is_new else hosts.index.get_indexer(agents["host"])
     count = max(homes.max(initial=0) + 1, len(hosts))
     cores = totals(usage.cores[is_agent], homes, count)
-    memory, reserved = (
+    memory_gb, reserved = (
         totals(sizes * runs, homes, count)
         for sizes in (agents["memory_gb"].to_numpy(), _reserved_cores(vms, hosts)[is_agent])
     )
-    own = [memory.argmax()] if estate.is_new else slice(None)
+    own = [memory_gb.argmax()] if estate.is_new else slice(None)
     in_doubt = doubtful(vms, basis).any(axis=None) and (vms["host"] != "").any()
     table = table._replace(
         own_cores=cores[own],
         reservable=(table.reservable - reserved[own]).clip(1e-6),
-        own_memory_gb=table.own_memory_gb + memory[own],
+        own_memory_gb=table.own_memory_gb + memory_gb[own],
         stays=in_doubt | hosts.index.isin(contested),
     )
     goal = Goal._make(getattr(options, field) for field in Goal._fields)
+    goal = goal if options.memory == "used" else goal._replace(memory_risk=None)
+    at_full_size = basis.isin(demand.CAUTIOUS).to_numpy() | (advised > 0)
     if not estate.is_new and hosts["alone"].all():
         goal = goal._replace(spare_hosts=0)
     cluster = Cluster(
@@ -200,7 +211,8 @@ def _cluster(
         table,
         goal,
         usage.take(~is_agent),
-        needs.unknown_share,
+        (needs.unknown_share, float(demand.speeds_of(trace, estate.hosts).max())),
+        memory.use_of(trace, vms[~is_agent], at_full_size[~is_agent], needs.end),
     )
     return what_if.on_new_hosts(cluster, table) if estate.is_new else cluster
 

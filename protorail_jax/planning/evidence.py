@@ -9,10 +9,11 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.spreading import Spread
+from protorail_jax.core.text import counted
 from protorail_jax.evaluation.frontier import LEAST_EXPECTED
 from protorail_jax.planner.consolidation import ordering, search
 from protorail_jax.planner.consolidation.cluster import Cluster
-from protorail_jax.planning import findings
+from protorail_jax.planning import findings, sizes
 from protorail_jax.planning.estate import Estate, clusters_of, needs_of, undercounted
 from protorail_jax.planning.options import PlanOptions
 from protorail_jax.planning.verdict import Facts
@@ -34,21 +35,19 @@ def _as_it_was(estate: Estate, end: int) -> Estate:
     return dataclasses.replace(estate, vms=vms, hosts=hosts, advice=())
 
 
-def _starting_from(cluster: Cluster, placement: pd.Series) -> Cluster:
+def starting_from(cluster: Cluster, placement: pd.Series) -> Cluster:
     """A VM that `placement` lacks starts on today's host."""
     host = pd.Index(cluster.hosts.name).get_indexer(placement.reindex(cluster.vms.name))
-    return dataclasses.replace(
-        cluster, vms=cluster.vms._replace(host=np.where(host < 0, cluster.vms.host, host))
-    )
+    return cluster.starting_at(np.where(host < 0, cluster.vms.host, host))
 
 
 def _week(
     estate: Estate, options: PlanOptions, start: int, placement: pd.Series, spread: Spread
 ) -> tuple[Facts, pd.Series]:
     """Plans from `placement` before the hour `start`, and replays the next week on the new one."""
-    then, stop = _as_it_was(estate, start), start + HOURS_PER_WEEK
+    then, stop = sizes.resized(_as_it_was(estate, start), options, start), start + HOURS_PER_WEEK
     clusters = clusters_of(then, needs_of(then, options, start), options)
-    begun = [cluster if estate.is_new else _starting_from(cluster, placement) for cluster in clusters]
+    begun = [cluster if estate.is_new else starting_from(cluster, placement) for cluster in clusters]
     layouts = [outcome.layout for outcome in search.plans(begun, options.max_moves, spread)]
     hosts = findings.hosts_table(then, layouts, list(map(findings.keep_of, layouts)))
     moved = (findings.hot_hours(then, each.cluster, each.host, stop, HOURS_PER_WEEK) for each in layouts)
@@ -68,6 +67,9 @@ def _week(
         "hot_rate_unmoved": float(hot_unmoved / hours_unmoved) if hours_unmoved else None,
         "vms_left_out": len(estate.vms) - len(then.vms),
     }
+    if any(layout.cluster.limits.by_use for layout in layouts):
+        each = (findings.hours_out_of_memory(then, layout, stop, HOURS_PER_WEEK) for layout in layouts)
+        facts["hours_out_of_memory"] = sum(each)
     return facts, findings.placement_table(then, layouts, hosts).set_index("vm_id")["host"]
 
 
@@ -95,9 +97,17 @@ def of_past_weeks(estate: Estate, options: PlanOptions, spread: Spread = map) ->
 
 
 def notices_of(tried: Facts, budget: float) -> list[Notice]:
-    """Only the last week can be a cause, since the plans before it had less history than today's."""
     if "missing" in tried:
         return []
+    if hours := sum(week.get("hours_out_of_memory", 0) for week in tried["weeks"]):
+        text = f"Tried on past weeks, hosts ran out of memory in {counted(hours, 'host-hour')}"
+        notice = Notice(f"{text}; raise --memory_headroom, or plan by size.", "blown_budget")
+        return [notice, *_of_hot_hours(tried, budget)]
+    return _of_hot_hours(tried, budget)
+
+
+def _of_hot_hours(tried: Facts, budget: float) -> list[Notice]:
+    """Only the last week can be a cause, since the plans before it had less history than today's."""
     most, text = (
         _MOST_OVER * max(budget, tried["expected"]),
         "over twice as hot as it should be; allow for --growth.",

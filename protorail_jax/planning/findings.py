@@ -1,30 +1,36 @@
-"""A plan as tables: each host before and after, the placement, and the VMs that are too large."""
+"""A plan as tables: each host before and after, and the placement."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from protorail_jax.core.fleet import HOURS_PER_WEEK
-from protorail_jax.planner.consolidation import failover, rules, search
+from protorail_jax.planner.consolidation import failover, keeping, rules
 from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of, totals, window
-from protorail_jax.planning import demand
-from protorail_jax.planning.estate import Estate, Needs
+from protorail_jax.planning import demand, memory
+from protorail_jax.planning.estate import Estate
 from protorail_jax.planning.hosts import PRICES
 
 PEAK_HOURS, PEAK_VMS = 5, 3  # a host's busiest hours, and the VMs named for them
-SIZE_MARGIN = 1.25  # on a VM's highest use, before it is called too large
 _GIVEN = ("cluster", "cpus", "memory_gb", "cores", "threads_per_core", "capacity", "relative_speed", "state")
-_IF_GIVEN = ("core_mhz", "speed", "reserved_cores", "reserved_memory_gb", "groups")
+_IF_GIVEN = (
+    "sockets",
+    "core_mhz",
+    "speed",
+    "reserved_cores",
+    "reserved_memory_gb",
+    "memory_tier_gb",
+    "groups",
+)
 
 
 def keep_of(layout: Layout) -> np.ndarray:
     """[H] A cluster that falls short of the goal keeps every host in service."""
     cluster = layout.cluster
     short = rules.broken(layout) or (layout.risk() > cluster.goal.risk and (cluster.vms.host >= 0).any())
-    keep = None if short else search.kept(layout, failover.MOST_LOSSES)
+    keep = None if short else keeping.kept(layout, failover.MOST_LOSSES)
     return layout.used | cluster.hosts.usable if keep is None else keep
 
 
@@ -49,6 +55,13 @@ def hot_hours(
     )
     counts = totals(live[: len(host)], host, len(names)) > 0
     return (hot & counts).sum(axis=1), counts.sum(axis=1)
+
+
+def hours_out_of_memory(estate: Estate, layout: Layout, end: int, hours: int) -> int:
+    """The host-hours before `end` in which the VMs, each holding for a day what it touched, would not fit."""
+    hosts, vms = layout.cluster.hosts, estate.vms.loc[layout.cluster.vms.name]
+    held = totals(memory.held_for_a_day(estate.trace, vms, end, hours), layout.host, len(hosts.name))
+    return int((held > (hosts.memory_gb + hosts.tier_gb - hosts.own_memory_gb)[:, None] + 1e-3).sum())
 
 
 def behind_peaks(layout: Layout, host: int) -> str:
@@ -87,6 +100,14 @@ def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFr
     }
     table = pd.DataFrame(columns, pd.Index(cluster.hosts.name, dtype=str, name="host"))
     table = table.assign(risk_grown=after.odds(), hot_hours_seen=hot, hours_seen=hours)
+    if estate.trace.fleet.mem.any():
+        held = memory.hourly_gb(
+            estate.trace, estate.trace.fleet.mem, estate.vms.loc[cluster.vms.name], estate.hours
+        )
+        for when, layout in (("before", before), ("after", after)):
+            table[f"memory_used_{when}"] = (
+                totals(held, layout.host, len(keep)).max(axis=1) / cluster.hosts.memory_gb
+            )
     table["peak_vms"] = [behind_peaks(before, host) for host in range(len(table))]
     if not estate.is_new:
         return table
@@ -114,6 +135,7 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     )
     given = [name for name in _IF_GIVEN if table[name].dropna().astype(bool).any()]
     order = ["keep", "risk_before", "risk_after", "role", *_GIVEN[:3], *found, *_GIVEN[3:], "maintenance"]
+    order += ["licensed_cores"]
     return table[[*dict.fromkeys(order), *PRICES, *given, "cpu_usage_percent"]].round(6).reset_index()
 
 
@@ -130,20 +152,6 @@ def placement_table(estate: Estate, layouts: Sequence[Layout], hosts: pd.DataFra
     return (
         pd.concat([*parts, staying["host"].reset_index()]).astype(str).sort_values("vm_id", ignore_index=True)
     )
-
-
-def oversized_table(estate: Estate, needs: Needs) -> pd.DataFrame:
-    """The VMs with a week of data whose highest use in all of it, with a margin, fits fewer vCPUs."""
-    fleet, vms = estate.trace.fleet, estate.vms
-    vms = vms[(needs.basis == "history") & ~vms["stopped"] & (vms["role"] == "")]
-    rows = vms["row"].to_numpy()
-    peak = (fleet.cpu[rows] * fleet.vcpus[rows]).max(axis=1, initial=0).astype(float)
-    enough = np.ceil(SIZE_MARGIN * peak).clip(1).astype(int)
-    table = pd.DataFrame({"vcpus": vms["vcpus"], "peak_cores": peak.round(2), "enough_vcpus": enough})
-    table = table[(enough < vms["vcpus"]) & (fleet.live[rows].sum(axis=1) >= HOURS_PER_WEEK)]
-    return table.iloc[
-        np.argsort((table["enough_vcpus"] - table["vcpus"]).to_numpy(), kind="stable")
-    ].reset_index()
 
 
 def mean_risk(hosts: pd.DataFrame, when: str) -> float | None:

@@ -149,12 +149,15 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
         raise InputError(f"{path} lists the host {twice!r} twice; keep one.")
     texts = _as_given(texts) if "risk_after" in texts else texts
     table = TextTable(texts, path, "host", decimal)
-    table.without_currency("cost_per_year")
+    currency = table.without_currency("price", table.without_currency("cost_per_year"))
     states = _states(table)
     hosts = pd.DataFrame(
         {
             **_sizes(table, path, states == "down"),
             **_speeds(table),
+            "memory_tier_gb": table.large_number(
+                "memory_tier_gb", "swap_gb", units=GIB, most=4 * MOST_MEMORY_GB
+            ).fillna(0),
             "state": states,
             **{
                 name: table.text(*names) if table.headers(*names) else None for name, names in BORDERS.items()
@@ -162,7 +165,9 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
             "groups": table.text("groups", "host_groups").map(parts),
             "cpu_usage_percent": table.number("cpu_usage_percent", "cpu_usage", units={"%": 1}),
             "own_vm_count": table.number("running_vms", "vms", "vm_count", "num_vms"),
-            "cost_per_year": table.large_number("cost_per_year", most=1e12),
+            "sockets": table.number("sockets", most=64),
+            "currency": currency,
+            **{name: table.large_number(name, most=1e12) for name in ("price", "cost_per_year")},
             **{name: table.large_number(name, units={"w": 1}, most=50_000) for name in PRICES[1:]},
         }
     )
@@ -179,8 +184,9 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
 def hosts_like(names: list[str], cores: np.ndarray | float, memory_gb: np.ndarray | float) -> pd.DataFrame:
     """A table as from `hosts_of`, of hosts that the user did not give."""
     sizes = {"cores": cores, "memory_gb": memory_gb, "threads_per_core": 1.0}
-    rest = {"reserved_cores": 0.0, "reserved_memory_gb": 0.0, "state": "up", "groups": [()] * len(names)}
+    sizes |= dict.fromkeys(("reserved_cores", "reserved_memory_gb", "memory_tier_gb"), 0.0)
+    rest = {"state": "up", "currency": "", "groups": [()] * len(names)}
     unknown = dict.fromkeys(
-        ("core_mhz", "speed", "cpu_usage_percent", "own_vm_count", *PRICES), np.nan
+        ("core_mhz", "speed", "cpu_usage_percent", "own_vm_count", "sockets", "price", *PRICES), np.nan
     ) | dict.fromkeys(BORDERS)
     return pd.DataFrame(sizes | rest | unknown, pd.Index(names, dtype=str, name="host"))

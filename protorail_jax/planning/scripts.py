@@ -33,6 +33,8 @@ def _calls(
     visited = pd.Series(steps[:, 2:].ravel()).groupby(steps[:, 1].repeat(2)).agg(set)
     if len(templates := vms.loc[vms.index.isin(steps[:, 1]) & (vms["role"] == "template"), "name"]):
         yield ("templates", *templates)
+    if action == "apply" and (resized := vms["resized"].sum()):
+        yield ("resized", str(resized))
     yield "# Step, VM, its id if known, from, to."
     for number, vm_id, origin, target in steps if action == "apply" else steps[::-1, [0, 1, 3, 2]]:
         others = sorted(visited[vm_id] - {origin, target})
@@ -63,7 +65,8 @@ def scripts(
 
     Args:
         moves: the rows of moves.csv. A VM with no host, or one that is down, is started and not migrated.
-        vms: by id, each VM's `name`, `unique_id`, `role`, `cluster`, `host` and `planned_host`.
+        vms: by id, each VM's `name`, `unique_id`, `role`, `cluster`, `host`, `planned_host`, and
+            whether it is `resized`.
         hosts: the rows of hosts.csv.
         platform: one of PLATFORMS, or None for all.
     """
@@ -95,4 +98,19 @@ def scripts(
                     found[f"{each}.{label}{action}.{'ps1' if each == 'vsphere' else 'sh'}"] = _script(
                         each, calls
                     )
+    return found
+
+
+def of_waves(
+    moves: pd.DataFrame, vms: pd.DataFrame, hosts: pd.DataFrame, waves: pd.DataFrame, platform: str | None
+) -> dict[str, str]:
+    """As `scripts`, for each wave that has moves. `waves` has the rows of waves.csv."""
+    found = {}
+    for wave, own in moves.groupby("wave"):
+        vms = vms.assign(planned_host=own.groupby("vm_id")["to_host"].last().combine_first(vms["host"]))
+        roles = hosts["role"].mask(hosts["host"].isin(waves["host"][waves["wave"] == wave]), "maintenance")
+        for name, text in scripts(own, vms, hosts.assign(role=roles), platform).items():
+            start, action, suffix = name.rsplit(".", 2)
+            found[f"{start}.wave-{wave:02d}.{action}.{suffix}"] = text
+        vms = vms.assign(host=vms["planned_host"])
     return found

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS
 
@@ -18,18 +19,34 @@ class Steps(NamedTuple):
     """Those of one cluster."""
 
     table: pd.DataFrame
-    safe_hours: list[
-        int
-    ]  # of the week, in which no host was over the hot line after any step; 0 is Monday 00:00
+    safe_hours: list[int]  # of the week, in which no step left a host over the hot line; 0 is Monday 00:00
 
 
-def steps_of(after: Layout, keep: np.ndarray, next_hour_of_week: int) -> Steps:
-    """Replays the moves on today's load. `next_hour_of_week` is that of the hour after the data."""
+def _waits_for_resize(unresized: Layout, vm: int, target: int, peak: float) -> bool:
+    """Makes a step at today's sizes. Whether that breaks a limit, or heats a host past its resized `peak`."""
+    cluster = unresized.cluster
+    unresized.shift(vm, target)
+    too_large = cluster.vms.vcpus[vm] > cluster.hosts.cpus[target]
+    hotter = unresized.load[target].max() > max(cluster.line[target], peak * (1 + 1e-4))
+    return bool(too_large or hotter or unresized.overfull[target])
+
+
+def steps_of(
+    after: Layout, keep: np.ndarray, next_hour_of_week: int, unresized: Cluster | None = None
+) -> Steps:
+    """Replays the moves on today's load.
+
+    Args:
+        keep: [H] the hosts that are not freed.
+        next_hour_of_week: that of the hour after the data.
+        unresized: the cluster at today's sizes, if the plan is for others.
+    """
     cluster, now = after.cluster, Layout(after.cluster, after.cluster.vms.host)
     seen, capacity = np.isfinite(cluster.usage.age), cluster.hosts.capacity
     line, names = cluster.goal.hot_threshold * capacity, [*cluster.hosts.name, ""]
     peaks, to_free = now.load.max(axis=1), now.used & ~keep & cluster.hosts.usable
     odds, was_hot, rows = cluster.usage.odds(peaks, line), np.zeros(WINDOW_HOURS, bool), []
+    as_today, waits = unresized and Layout(unresized, cluster.vms.host), []
     for move in after.moves:
         vms = cluster.members[move.unit]
         tied = f"; moves as one of {len(vms)} VMs with affinity" * bool(
@@ -46,13 +63,18 @@ def steps_of(after: Layout, keep: np.ndarray, next_hour_of_week: int) -> Steps:
             was_hot |= shares > cluster.goal.hot_threshold
             risk = odds[now.running > 0].sum() / max(np.count_nonzero(now.running), 1)
             figures = shares[seen].max(), risk, (to_free & ~now.used).sum()
+            if as_today:
+                waits.append(_waits_for_resize(as_today, vm, move.target, peaks[move.target].max()))
             rows.append(
                 (cluster.vms.name[vm], names[origin], names[move.target], move.reason + tied, *figures)
             )
     hour_of_week = (next_hour_of_week + np.arange(-WINDOW_HOURS, 0)) % HOURS_PER_WEEK
     safe = np.setdiff1d(hour_of_week[seen], hour_of_week[seen & was_hot])
     table = pd.DataFrame(rows, columns=[*_COLUMNS, *_FIGURES]).astype(_COLUMNS | _FIGURES)
-    return Steps(table.assign(cluster=cluster.name), safe.tolist())
+    table["cluster"] = cluster.name
+    if as_today:
+        table["needs_resize"] = np.where(waits, "yes", "no")
+    return Steps(table, safe.tolist())
 
 
 def moves_table(steps: Sequence[Steps]) -> pd.DataFrame:

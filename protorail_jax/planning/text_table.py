@@ -77,13 +77,18 @@ class TextTable:
         )
         return values
 
-    def without_currency(self, name: str) -> None:
-        """Takes signs such as $ or EUR off a column's amounts, if all are in one currency."""
+    def without_currency(self, name: str, currency: str = "") -> str:
+        """Takes a sign such as $ or EUR off a column's amounts, and returns it, or else `currency`.
+
+        All must be in one currency, which is `currency` if that is known.
+        """
         sign, texts = r"[A-Z]{0,2}[$€£¥₹]|\b[A-Z]{3}\b", self.text(name)
         signs = texts.str.findall(sign).str[0]
         if signs.notna().any():
-            self.refuse(name, signs.notna() & (signs != signs.dropna().iloc[0]), "is in another currency.")
+            currency = currency or signs.dropna().iloc[0]
+            self.refuse(name, signs.notna() & (signs != currency), "is in another currency.")
             self._table = self._table.assign(**{str(texts.name): texts.str.replace(sign, "", regex=True)})
+        return currency
 
     def flag(self, *names: str, default: bool = False) -> pd.Series:
         """Whether any of these columns says other than the `default`."""

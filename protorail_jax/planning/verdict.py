@@ -9,7 +9,6 @@ import numpy as np
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import counted, listed, percent
 from protorail_jax.planner.consolidation import failover, rules, what_if
-from protorail_jax.planner.consolidation.cluster import LIMIT_NAMES
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.search import Outcome
 from protorail_jax.planning import findings
@@ -72,7 +71,7 @@ def _failover_shortfalls(layout: Layout, keep: np.ndarray, facts: Facts | None, 
             f"{percent(facts['overload'], 2)} of their hours, over --failover_risk={goal.failover_risk:g}."
         )
     elif (short := failover.short_in_all(cluster, keep)).max() > 0 and not layout.overfull.any():
-        limit = LIMIT_NAMES[cluster.limits_in_force[short.argmax()]]
+        limit = cluster.limits.names[short.argmax()]
         yield f"With {spare}, there is too little room for {limit}{grown}."
     elif goal.spare_hosts and failover.pooled_overload(cluster, keep) > goal.failover_risk:
         yield f"With {spare}, the load{grown} would pass all the capacity that is left."
@@ -83,9 +82,9 @@ def _shortfalls(outcome: Outcome, keep: np.ndarray, after_loss: Facts | None) ->
     grown = f" after {percent(goal.growth)} growth" * (goal.growth > 0)
     if units := list(rules.misplaced(layout)):
         yield f"Still against a rule: {listed(cluster.vms.name[np.isin(cluster.unit_of, units)])}."
-    for limit, over in zip(cluster.limits_in_force, (layout.free < 0).T, strict=True):
-        if over.any():
-            yield f"Still over the limit of {LIMIT_NAMES[limit]}: {listed(cluster.hosts.name[over])}."
+    for limit in dict.fromkeys(cluster.limits.names):
+        if (over := layout.past_limits[:, np.array(cluster.limits.names) == limit].any(axis=1)).any():
+            yield f"Still over the limit of {limit}: {listed(cluster.hosts.name[over])}."
     if outcome.obstacle:
         yield outcome.obstacle
     if layout.risk() > goal.risk:
@@ -100,7 +99,7 @@ def _shortfalls(outcome: Outcome, keep: np.ndarray, after_loss: Facts | None) ->
 
 def _remedy(layout: Layout, limited: bool) -> str:
     cluster = layout.cluster
-    if (needed := what_if.with_growth(layout, cluster.goal.growth)) is None:
+    if (needed := what_if.with_growth(cluster, cluster.goal.growth)) is None:
         return "More hosts like the largest gave no plan either; loosen the rules, or use larger hosts."
     if not needed[1]:
         return "Raise --max_moves." if limited else "One more host would give the moves room to mend that."

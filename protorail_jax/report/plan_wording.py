@@ -1,14 +1,12 @@
 """A plan in the user's terms, for the terminal and the page. Each function reads a part of plan.json."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
-from protorail_jax.core.text import counted, listed, percent
+from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.core.text import counted, hours_of_week, listed, percent
+from protorail_jax.report import decision_wording as decisions
+from protorail_jax.report.decision_wording import Facts, risk
 
-Facts = Mapping[str, Any]
-_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _CAUTIOUS = "at least {} of the vCPUs"
 _COUNTS_AS = {  # the VMs that do not simply count by their history
     "silent": ("Silent", _CAUTIOUS),
@@ -19,11 +17,6 @@ _COUNTS_AS = {  # the VMs that do not simply count by their history
     "placeholder": ("Placeholders", "no CPU and no memory"),
     "agent": ("Agents", "load that goes away with its host"),
 }
-LEAST_RISK = 1e-4  # three weeks of history cannot tell smaller ones apart
-
-
-def risk(share: float) -> str:
-    return percent(share, 2) if share >= LEAST_RISK else f"under {percent(LEAST_RISK)}"
 
 
 def headline(plan: Facts) -> str:
@@ -34,6 +27,13 @@ def headline(plan: Facts) -> str:
     if not plan["goal_met"]:
         freed = f" and {counted(plan['hosts_freed'], 'host')} freed" * bool(plan["hosts_freed"])
         return f"The plan falls short of the goal; with {moves}{freed}, {expect}"
+    if waves := max(len(cluster.get("waves", ())) for cluster in plan["clusters"]):
+        worst = max(wave["risk"] for cluster in plan["clusters"] for wave in cluster["waves"])
+        count = sum(len(wave["hosts"]) for cluster in plan["clusters"] for wave in cluster["waves"])
+        return (
+            f"Patch {counted(count, 'host')} in {counted(waves, 'wave')} with {moves}; "
+            f"expect {risk(worst)} hot hours in the worst"
+        )
     if plan["new_cluster"]:
         return f"Buy {hosts} for {counted(plan['vms'], 'VM')}; {expect}"
     if plan["risk_before"] is None:
@@ -77,26 +77,12 @@ def by_free_memory(facts: Facts) -> str:
     )
 
 
-def _runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
-    """The first and the last of each run of consecutive numbers."""
-    runs = [list(run) for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return [(run[0][1], run[-1][1]) for run in runs]
-
-
 def safe_hours(hours: Sequence[int]) -> str:
     """From hours of the week, where 0 is Monday 00:00 UTC."""
     if len(hours) in (0, HOURS_PER_WEEK):
         when = "at any hour of the week" if hours else "at no hour of the week; choose a quiet one"
         return f"Every step keeps the hosts under the hot line {when}."
-    days_by_times: dict[str, list[int]] = {}
-    for day, own in itertools.groupby(hours, lambda hour: hour // HOURS_PER_DAY):
-        spans = _runs([hour % HOURS_PER_DAY for hour in own])
-        days_by_times.setdefault(", ".join(f"{a:02d}–{b + 1:02d}" for a, b in spans), []).append(day)
-    parts = [
-        f"{', '.join('–'.join(dict.fromkeys((_DAYS[a], _DAYS[b]))) for a, b in _runs(days))} {times}"
-        for times, days in days_by_times.items()
-    ]
-    return f"Every step keeps the hosts under the hot line in these hours (UTC): {'; '.join(parts)}."
+    return f"Every step keeps the hosts under the hot line in these hours (UTC): {hours_of_week(hours)}."
 
 
 def without_history(plan: Facts) -> Iterator[tuple[str, str, list[str]]]:
@@ -110,6 +96,10 @@ def limit(cluster: Facts) -> str:
     if more := cluster["with_more_memory"]:
         hosts = counted(more["hosts"], "host")
         return f"Memory, not CPU. {hosts} would do, if each had at least {more['memory_gb']:,.0f} GiB."
+    if cluster["limit"] == "memory":
+        return "Memory, not CPU."
+    if cluster["limit"] == "goal":
+        return "This plan is not to free hosts."
     if cluster["limit"] == "unknown":
         return "What is not known of the VMs; see the warnings."
     if cluster["limit"] == "moves":
@@ -137,6 +127,11 @@ def evidence(facts: Facts, budget: float) -> str:
             f" Planned anew for each of the last {len(weeks)} weeks, {percent(mean, 2)} were hot, and "
             f"{percent(worst, 2)} in the worst week."
         )
+    if counts := [week["hours_out_of_memory"] for week in weeks if "hours_out_of_memory" in week]:
+        ran_out = (
+            f"hosts ran out in {counted(sum(counts), 'host-hour')}" if any(counts) else "no host ran out"
+        )
+        text += f" With memory held for a day after its use, {ran_out}."
     if facts["least_risk"] > budget:
         text += (
             f" So few host-hours cannot confirm a budget of {percent(budget)}; they support about "
@@ -145,18 +140,29 @@ def evidence(facts: Facts, budget: float) -> str:
     return text
 
 
-def savings(facts: Facts) -> str:
-    units = {"cost_per_year": "in cost", "kwh_per_year": "kWh"}
-    saved = [f"{facts[name]:,.0f} {unit}" for name, unit in units.items() if facts[name] is not None]
-    return f"{' and '.join(saved)} a year, by your figures, once the freed hosts are off." if saved else ""
+def cluster_findings(plan: Facts, cluster: Facts) -> Iterator[tuple[str, str]]:
+    if cluster["objective"]:
+        yield "Lower bound", decisions.lower_bound(plan, cluster["objective"])
+    if cluster["limit"] != "goal":
+        yield "The limit", limit(cluster)
+    if text := decisions.memory(cluster):
+        yield "Memory", text
 
 
 def findings(plan: Facts) -> Iterator[tuple[str, str]]:
     """Topics and sentences. Those of each cluster are left to the page if there are several."""
     if plan["risk_before"] is not None:
         yield "Today", today(plan)
-    if saved := savings(plan["savings"]):
+    if plan["started"] and plan["risk_before"] is not None:
+        hosts = [f"{vm!r} on {host!r}" for vm, host in plan["started"].items()]
+        yield "To start", ", ".join(hosts[:4]) + f" and {len(hosts) - 4:,} more" * (len(hosts) > 4) + "."
+    yield from decisions.previous(plan["previous"]) if plan["previous"] else ()
+    if saved := decisions.savings(plan):
         yield "Savings", saved
+    if plan["resize"]:
+        yield "New sizes", decisions.resize(plan)
+    if plan["starved"]:
+        yield "Starved", f"{listed(plan['starved'])} may be short of CPU or memory; see sizes.csv."
     for cluster in plan["clusters"] if len(plan["clusters"]) == 1 else ():
         if cluster["failover"]:
             yield "Failover", failover(cluster["failover"], plan["settings"]["spare_hosts"])
@@ -164,7 +170,11 @@ def findings(plan: Facts) -> Iterator[tuple[str, str]]:
                 yield "Under HA", by_free_memory(cluster["failover"])
         if cluster["safe_hours"] is not None and plan["moves"]:
             yield "When", safe_hours(cluster["safe_hours"])
-        yield "The limit", limit(cluster)
+        yield from cluster_findings(plan, cluster)
+        if plan["settings"]["new_vm"]:
+            yield "New VMs", decisions.new_vms(plan, cluster["new_vms"])
+        if cluster["cheapest_type"]:
+            yield "Refresh", decisions.refresh(plan, cluster)
     if counts := [f"{label}: {len(names):,}." for label, _, names in without_history(plan)]:
         yield "Special VMs", f"{' '.join(counts)} The end of report.html names them."
     yield "Evidence", evidence(plan["evidence"], plan["settings"]["risk"])

@@ -27,14 +27,19 @@ _ADVICE_NAMES: Names = {
 
 
 def read_inventory(
-    path: str | os.PathLike[str], flag: str = "inventory", trace: Trace | None = None
+    path: str | os.PathLike[str],
+    flag: str = "inventory",
+    trace: Trace | None = None,
+    decimal: str | None = None,
 ) -> pd.DataFrame:
     """A row for each `vm_id`. Every cell is text, "" where empty, and headers are in lower_snake_case.
 
     Messages name `--flag` as the origin of the path. Given the `trace` that was loaded with this inventory,
     a VM has the id that it has there, even if it was renamed or shares its name.
     """
-    return _under_ids(_vms(str(path), flag, None, _texts, extras=True)[0], trace).drop(columns=joining.NAME)
+    return _under_ids(_vms(str(path), flag, decimal, _texts, extras=True)[0], trace).drop(
+        columns=joining.NAME
+    )
 
 
 def read_estate(path: str, decimal: str | None, trace: Trace) -> pd.DataFrame:
@@ -115,6 +120,11 @@ def read_traces(path: str | os.PathLike[str]) -> pd.DataFrame:
 def read_advice(path: str | os.PathLike[str]) -> pd.DataFrame:
     """Standing advice, as text: `target`, `vote` and any further columns."""
     return _plain_table(str(path), "advice", _ADVICE_NAMES)
+
+
+def read_vm_rows(path: str | os.PathLike[str], flag: str) -> pd.DataFrame:
+    """A table that may have several rows for a VM, as text: `vm_id` and any further columns."""
+    return _plain_table(str(path), flag, {"vm_id": ("vm_id",)})
 
 
 def facts(path: str, options: DataOptions) -> pa.Table:

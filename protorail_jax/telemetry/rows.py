@@ -134,7 +134,7 @@ class Rows:
     def _measure(self, name: str, column: Column) -> np.ndarray:
         if name in ("cpu_peak", "vcpus"):  # read already
             return column.cells.to_numpy()
-        if name != "mem_peak":
+        if name not in ("mem_peak", "mem_active"):
             return read_amount(self.numbers, name, column)
         values, signed = self.numbers.read(column)
         return _shares(values, (signed > 0) | bool(PERCENT_HEADER.search(column.header)))

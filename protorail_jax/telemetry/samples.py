@@ -12,7 +12,16 @@ from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.telemetry.guests import Guest
 from protorail_jax.telemetry.options import STEPS, DataOptions
 
-MEASURES = ("cpu_peak", "vcpus", "memory_gb", "mem_peak", "net_kbps", "replicas", "mean_minutes")
+MEASURES = (
+    "cpu_peak",
+    "vcpus",
+    "memory_gb",
+    "mem_peak",
+    "net_kbps",
+    "replicas",
+    "mean_minutes",
+    "mem_active",
+)
 LABELS = ("service", "cluster", "host")
 SECONDS_PER_HOUR = 3600
 BYTES_PER_GIB = 2**30

@@ -75,6 +75,7 @@ def to_trace(hourly: Hourly, source: str, synthetic: bool) -> Trace:
         host_names=hourly.host_names,
         guests=hourly.guests,
         core_mhz=hourly.core_mhz,
+        mem_active=hourly.measures["mem_active"].clip(0, 1) if "mem_active" in hourly.measures else None,
     )
 
 

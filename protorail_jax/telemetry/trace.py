@@ -33,6 +33,7 @@ class Trace:
     host_names: tuple[str, ...] = ()
     guests: dict[str, Guest] = dataclasses.field(default_factory=dict)  # by id, also those that never ran
     core_mhz: float | None = None  # the speed that the shares are of, if the usage was given in MHz
+    mem_active: np.ndarray | None = None  # [V, T] as `fleet.mem`, of the memory that was touched lately
 
     @property
     def label(self) -> str:
@@ -82,6 +83,7 @@ class Trace:
             replicas=None,
             container_of=container_of,
             measured_on=None,
+            mem_active=None,
         )
 
     def digest(self) -> str:

@@ -3,61 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from protorail_jax.core.text import listed
 from protorail_jax.planner import cost
+from protorail_jax.planner.consolidation import limits
+from protorail_jax.planner.consolidation.limits import MEMORY, Limits
+from protorail_jax.planner.consolidation.records import Goal, HostTable, MemoryUse, Vms
 from protorail_jax.planner.consolidation.usage import TUNING, Usage
-
-MIB_PER_GIB = 1024
-MEMORY = 0  # the first of the R hard limits
-LIMIT_NAMES = ("memory", "memory in use or reserved", "reserved CPU")
-
-
-class Vms(NamedTuple):
-    """[V] each."""
-
-    name: np.ndarray
-    vcpus: np.ndarray
-    memory_gb: np.ndarray
-    held_gb: np.ndarray  # the most that it was seen to use, or its reservation if that is more
-    reserved_cores: np.ndarray
-    host: np.ndarray  # today's; -1 for none
-    runs: np.ndarray  # false for a VM that takes no room, such as a template
-    movable: np.ndarray
-    anti_affinity: np.ndarray  # a tuple of group names for each
-    affinity: np.ndarray
-    allowed_hosts: np.ndarray  # a tuple of host names for each, or None for any host
-
-
-class HostTable(NamedTuple):
-    """[H] each. Cores, here and in the VMs' use, are those of a host of speed 1."""
-
-    name: np.ndarray
-    cpus: np.ndarray  # its threads, and so the most vCPUs that one VM may have
-    speed: np.ndarray
-    capacity: np.ndarray  # cores, with what second threads add
-    reservable: np.ndarray  # cores, without them
-    memory_gb: np.ndarray
-    usable: np.ndarray  # in service
-    stays: np.ndarray  # is not to be freed, since more may be on it than is known
-    cost: np.ndarray  # of keeping it; 1 where costs are not known
-    own_memory_gb: np.ndarray  # that the host itself and its agents take
-    own_cores: np.ndarray  # [H, N, W] likewise
-
-    def take(self, rows: np.ndarray) -> "HostTable":
-        return HostTable._make(field[rows] for field in self)
-
-
-class Goal(NamedTuple):
-    risk: float
-    hot_threshold: float
-    memory_headroom: float
-    spare_hosts: int
-    failover_risk: float
-    growth: float = 0.0
 
 
 def groups_of(labels: Sequence[tuple[str, ...]] | np.ndarray) -> dict[str, list[int]]:
@@ -78,14 +33,15 @@ def _padded(rows: Sequence[Sequence[int]], filler: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cluster:
-    """Hard limits are in whole MiB and thousandths of a core, so that a fit is exact."""
+    """Change one with `dataclasses.replace`; what follows from its fields is worked out once."""
 
     name: str
     vms: Vms
     hosts: HostTable
     goal: Goal
     usage: Usage
-    unknown_share: float  # of its vCPUs, that a new VM is taken to use
+    new_vm_use: tuple[float, float]  # the share of its vCPUs that a new VM is taken to use, and at what speed
+    memory_use: MemoryUse | None = None  # None if none was measured
 
     @cached_property
     def unit_of(self) -> np.ndarray:
@@ -108,43 +64,28 @@ class Cluster:
         return combine.reduceat(values[order], np.flatnonzero(np.diff(self.unit_of[order], prepend=-1)))
 
     @cached_property
-    def limits_in_force(self) -> np.ndarray:
-        """[R] indices into LIMIT_NAMES. Memory in use can pass a host's only where it is overcommitted."""
-        return np.flatnonzero([True, self.goal.memory_headroom < 0, bool(self.vms.reserved_cores.any())])
+    def limits(self) -> Limits:
+        return limits.limits_of(self.vms, self.hosts, self.goal, self.memory_use)
 
-    def _amounts(self, memory_gb: np.ndarray, held_gb: np.ndarray, cores: np.ndarray) -> np.ndarray:
-        amounts = np.stack([MIB_PER_GIB * memory_gb, MIB_PER_GIB * held_gb, 1000 * cores], axis=-1)
-        return amounts[..., self.limits_in_force]
-
-    def need_of(self, memory_gb: np.ndarray, held_gb: np.ndarray, reserved_cores: np.ndarray) -> np.ndarray:
-        """[..., R] what VMs of these sizes take of the hard limits."""
-        return np.ceil(self._amounts(memory_gb, held_gb, reserved_cores) - 1e-3).astype(np.int64)
-
-    def _limit(self, headroom: float) -> np.ndarray:
-        hosts = self.hosts
-        offered, physical = (hosts.memory_gb * share - hosts.own_memory_gb for share in (1 - headroom, 1))
-        return (self._amounts(offered, physical, hosts.reservable) + 1e-6).astype(np.int64).clip(0)
-
-    @cached_property
+    @property
     def vm_need(self) -> np.ndarray:
         """[V, R]"""
-        vms = self.vms
-        return self.need_of(vms.memory_gb, vms.held_gb, vms.reserved_cores) * vms.runs[:, None]
+        return self.limits.vm_need
 
     @cached_property
     def need(self) -> np.ndarray:
         """[U, R]"""
         return self.by_unit(self.vm_need)
 
-    @cached_property
+    @property
     def limit(self) -> np.ndarray:
         """[H, R]"""
-        return self._limit(self.goal.memory_headroom)
+        return self.limits.limit
 
-    @cached_property
+    @property
     def limit_after_failure(self) -> np.ndarray:
-        """[H, R] with the headroom in use."""
-        return self._limit(min(self.goal.memory_headroom, 0))
+        """[H, R]"""
+        return self.limits.after_failure
 
     def bulk(self, amounts: np.ndarray) -> np.ndarray:
         """[..., R] amounts as shares of the largest host."""
@@ -273,11 +214,45 @@ class Cluster:
         return np.minimum(self.usage.cores, np.float32(self.line.max())).sum(axis=0).max(axis=0)
 
     @cached_property
-    def worth(self) -> np.ndarray:
-        """[H] capacity for its cost, with CPU and memory each counted by how much of it the VMs need."""
+    def strength(self) -> np.ndarray:
+        """[H] capacity, with CPU and memory each counted by how much of it the VMs need."""
         cpu = self.line / max(self.pooled_peaks.max(), 1e-6)
         memory = self.limit[:, MEMORY] / max(self.need[:, MEMORY].sum(), 1e-6)
-        return np.round(np.log(1 / (1 / cpu + 1 / memory.clip(1e-9)) / self.hosts.cost.clip(1e-6)), 2)
+        return 1 / (1 / cpu + 1 / memory.clip(1e-9))
+
+    @cached_property
+    def worth(self) -> np.ndarray:
+        """[H] the log of that for its cost, rounded so that hosts that are nearly alike tie."""
+        return np.round(np.log(self.strength / self.hosts.cost.clip(1e-6)), 2)
+
+    @cached_property
+    def kind(self) -> np.ndarray:
+        """[H] the same number for hosts of the same size and cost."""
+        hosts = self.hosts
+        sizes = np.stack(
+            [hosts.cpus, hosts.capacity, (hosts.memory_gb + hosts.tier_gb).round(), hosts.cost], 1
+        )
+        return np.unique(sizes, axis=0, return_inverse=True)[1].ravel()
+
+    @cached_property
+    def must_keep(self) -> np.ndarray:
+        """[H] in service, and may not be freed or has a VM that may not leave."""
+        has_pinned = np.isin(np.arange(len(self.line)), self.vms.host[self.pinned])
+        return self.hosts.usable & (self.hosts.stays | has_pinned)
+
+    @property
+    def is_priced(self) -> bool:
+        return self.goal.frees and len(set(self.hosts.cost[self.hosts.usable])) > 1
+
+    def with_hosts(self, **changes: np.ndarray) -> "Cluster":
+        return dataclasses.replace(self, hosts=self.hosts._replace(**changes))
+
+    def with_goal(self, **changes: Any) -> "Cluster":
+        return dataclasses.replace(self, goal=self.goal._replace(**changes))
+
+    def starting_at(self, host: np.ndarray) -> "Cluster":
+        """With the VMs on the [V] `host` today."""
+        return dataclasses.replace(self, vms=self.vms._replace(host=host))
 
     def names(self, unit: int) -> str:
         return listed(self.vms.name[self.members[unit]])

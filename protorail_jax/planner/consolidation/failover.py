@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protorail_jax.planner.consolidation import exact, moving
-from protorail_jax.planner.consolidation.cluster import MEMORY, Cluster
+from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout, group_members
+from protorail_jax.planner.consolidation.limits import MEMORY
 
 MOST_LOSSES = 5000  # sets of hosts that are tried for a finished plan
 FEW_LOSSES = 120  # and during the search, and for the load; but always every single host
@@ -200,7 +201,8 @@ def overload(cluster: Cluster, running: np.ndarray, peaks: np.ndarray) -> float:
 def short_in_all(cluster: Cluster, keep: np.ndarray, more: np.ndarray | int = 0) -> np.ndarray:
     """[R] what the kept hosts lack together, with the growth and `more`, once the largest are lost."""
     limits, spare = cluster.limit_after_failure[keep & cluster.hosts.usable], cluster.goal.spare_hosts
-    left = np.minimum(np.sort(limits, axis=0)[::-1][spare:].sum(axis=0), cluster.limit[keep].sum(axis=0))
+    unharmed = (cluster.limit + cluster.limits.tolerance)[keep].sum(axis=0)
+    left = np.minimum(np.sort(limits, axis=0)[::-1][spare:].sum(axis=0), unharmed)
     return cluster.need.sum(axis=0) * (1 + cluster.goal.growth) + more - left
 
 

@@ -52,9 +52,14 @@ class Layout:
         return self.vms > 0
 
     @property
+    def past_limits(self) -> np.ndarray:
+        """[H, R]"""
+        return self.free < -self.cluster.limits.tolerance
+
+    @property
     def overfull(self) -> np.ndarray:
         """[H] is past a hard limit."""
-        return (self.free < 0).any(axis=1)
+        return np.asarray(self.past_limits.any(axis=1))
 
     def units_on(self, host: int) -> np.ndarray:
         return np.flatnonzero(self.where == host)

@@ -1,5 +1,7 @@
 """From the search's moves to the fewest that reach the same placement: valid and cool at every step."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from protorail_jax.planner.consolidation import moving, rules
@@ -24,13 +26,13 @@ def _next_move(layout: Layout, pending: dict[int, Move], harmless: np.ndarray) -
     return best
 
 
-def direct(cluster: Cluster, moves: list[Move]) -> Layout | None:
-    """Makes these moves, one for each unit, in a valid order; None if it finds none.
+def _direct(layout: Layout, moves: list[Move]) -> bool:
+    """Makes these moves, one for each unit, in a valid order, if it finds one.
 
     A host is relieved before it takes more. Where all units wait for each other, one steps aside first.
     """
-    layout, stepped_aside = Layout(cluster, cluster.vms.host), set()
-    pending, end = {move.unit: move for move in moves}, cluster.vms.host.copy()
+    cluster, stepped_aside = layout.cluster, set()
+    pending, end = {move.unit: move for move in moves}, layout.host.copy()
     for move in moves:
         end[cluster.members[move.unit]] = move.target
     harmless = np.maximum(Layout(cluster, end).load.max(axis=(1, 2)) * (1 + 1e-5), cluster.line)
@@ -47,8 +49,17 @@ def direct(cluster: Cluster, moves: list[Move]) -> Layout | None:
                 stepped_aside.add(unit)
                 break
         else:
-            return None
-    return layout
+            return False
+    return True
+
+
+def reach(layout: Layout, target: np.ndarray, reason: Callable[[int], str]) -> bool:
+    """Takes each unit to its [U] `target`, for the `reason` of that unit, if it finds a valid order."""
+    moves = [
+        Move(unit, layout.host[layout.cluster.members[unit]], int(target[unit]), reason(unit))
+        for unit in np.flatnonzero(target != layout.where).tolist()
+    ]
+    return _direct(layout, moves)
 
 
 def shortened(cluster: Cluster, moves: list[Move]) -> Layout:
@@ -65,5 +76,5 @@ def shortened(cluster: Cluster, moves: list[Move]) -> Layout:
             emptied = unit not in misplaced and not searched.used[host]
             reason = f"Empties {cluster.hosts.name[host]}" if emptied else move.reason
             straight.append(move._replace(target=target, reason=reason))
-    ordered = direct(cluster, straight)
-    return ordered if ordered and migrations(ordered) <= migrations(searched) else searched
+    ordered = Layout(cluster, cluster.vms.host)
+    return ordered if _direct(ordered, straight) and migrations(ordered) <= migrations(searched) else searched

@@ -7,8 +7,9 @@ import numpy as np
 
 from protorail_jax.core.text import counted, listed, percent
 from protorail_jax.planner.consolidation import moving
-from protorail_jax.planner.consolidation.cluster import LIMIT_NAMES, MEMORY, MIB_PER_GIB, Cluster
+from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout
+from protorail_jax.planner.consolidation.limits import MEMORY, MIB_PER_GIB, PARTS_PER_CORE, RESERVED_CPU
 
 
 def _gib(mib: float) -> str:
@@ -17,14 +18,16 @@ def _gib(mib: float) -> str:
 
 def _amount(cluster: Cluster, limit: int, amount: float) -> str:
     """Of one of the R hard limits."""
-    name = LIMIT_NAMES[cluster.limits_in_force[limit]]
-    return f"{f'{amount / 1000:,.1f} cores' if name == LIMIT_NAMES[-1] else _gib(amount)} of {name}"
+    name = cluster.limits.names[limit]
+    return f"{f'{amount / PARTS_PER_CORE:,.1f} cores' if name == RESERVED_CPU else _gib(amount)} of {name}"
 
 
 def _headroom_remedy(cluster: Cluster, needed: float, hosts: np.ndarray) -> str:
+    if cluster.limits.by_use:
+        return ""
     needed_gb = needed / MIB_PER_GIB + cluster.hosts.own_memory_gb[hosts].sum()
     headroom = math.floor(100 * (1 - needed_gb / cluster.hosts.memory_gb[hosts].sum())) / 100
-    return f"set --memory_headroom={headroom:g} or less" + ", which overcommits memory" * (headroom < 0)
+    return f", or set --memory_headroom={headroom:g} or less" + ", which overcommits memory" * (headroom < 0)
 
 
 def _group_faults(cluster: Cluster) -> Iterator[str]:
@@ -82,7 +85,7 @@ def _unit_fault(cluster: Cluster, unit: int) -> str:
     largest = np.argmax(cluster.limit[:, MEMORY] * cluster.allowed[unit], keepdims=True)
     room = cluster.limit[largest[0]]
     limit = int(np.argmax(need > room))
-    remedy = f", or {_headroom_remedy(cluster, need[MEMORY], largest)}" * (limit == MEMORY)
+    remedy = _headroom_remedy(cluster, need[MEMORY], largest) * (limit == MEMORY)
     return (
         f"{who} fits no host: it needs {_amount(cluster, limit, need[limit])}, and {which} takes "
         f"{_amount(cluster, limit, room[limit])}. Shrink it, add a larger host{remedy}."
@@ -97,7 +100,7 @@ def lack_in_all(cluster: Cluster) -> str | None:
     limit = int(np.argmax(needed > room))
     more = counted(math.ceil(cluster.bulk(needed - room).max()), "host")
     headroom = f" with {percent(max(cluster.goal.memory_headroom, 0))} kept free" * (limit == MEMORY)
-    remedy = f", or {_headroom_remedy(cluster, needed[MEMORY], hosts.usable)}" * (limit == MEMORY)
+    remedy = _headroom_remedy(cluster, needed[MEMORY], hosts.usable) * (limit == MEMORY)
     return (
         f"The VMs need {_amount(cluster, limit, needed[limit])}, and the hosts in service take "
         f"{_amount(cluster, limit, room[limit])}{headroom}. The largest VMs are "
@@ -165,7 +168,7 @@ def _settle(layout: Layout, unit: int, open: np.ndarray, reason: str) -> None:
 
 def _unload(layout: Layout, host: int, open: np.ndarray) -> None:
     cluster, before = layout.cluster, len(layout.moves)
-    limit = LIMIT_NAMES[cluster.limits_in_force[np.argmax(layout.free[host] < 0)]]
+    limit = cluster.limits.names[np.argmax(layout.free[host] < 0)]
     reason = f"Brings the {limit} of {cluster.hosts.name[host]} within its limit"
     for hosts in (open, cluster.hosts.usable):
         moving.shed(layout, host, -layout.free[host], hosts, reason)

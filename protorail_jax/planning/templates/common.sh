@@ -46,6 +46,12 @@ step() {
   same "$host" "$to" || fail "it is on $host after the migration, not on $to"
 }
 
+resized() {
+  [[ ${RESIZED:-} == 1 ]] && return
+  echo "The plan counts on new sizes for $1 VMs. Resize them first, and then run this with RESIZED=1." >&2
+  exit 1
+}
+
 # What a platform may replace.
 checks_begin() { :; }
 templates() { :; }

@@ -35,6 +35,10 @@ function Get-Templates {
     if (Get-Command VMware.VimAutomation.Core\Get-Template -ErrorAction Ignore) { VMware.VimAutomation.Core\Get-Template }
 }
 
+function resized([string]$Count) {
+    if ($env:RESIZED -ne '1') { throw "The plan counts on new sizes for $Count VMs. Resize them first, and then set `$env:RESIZED = 1." }
+}
+
 function templates { $script:templateNames = $args }
 
 # Any further arguments are the VM's other hosts in this plan, where a run that stopped may have left it.
