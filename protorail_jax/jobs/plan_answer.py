@@ -130,7 +130,7 @@ def _in_order(
         return layout, keep, [ordered], verdict.verdict(outcome, keep, limited) | {"safe_hours": safe_hours}
     end, each, waves = maintenance.round_of(layout, steps_of)
     facts = verdict.verdict(outcome._replace(layout=end), keep, limited)
-    facts["shortfall"] = facts["shortfall"] or maintenance.shortfall(waves, layout.cluster.goal.risk)
+    facts["shortfall"] = maintenance.shortfall(waves, layout.cluster.goal.risk) or facts["shortfall"]
     return (
         end,
         keep,

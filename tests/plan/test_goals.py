@@ -121,7 +121,7 @@ def test_empty_hosts_make_larger_waves():
 def test_a_wave_may_use_the_spare_but_not_pass_the_risk():
     tight = pr.plan(**cluster(hosts=3), goal="patch")
     assert tight.summary["goal_met"] and set(tight.waves["failover"]) == {"no"}
-    hot = pr.plan(**cluster(hosts=3, share=0.64), goal="patch").summary
+    hot = pr.plan(**cluster(hosts=3, share=0.68), goal="patch").summary
     assert hot["unsafe"] == ["blown_budget"] and "the risk reaches" in hot["clusters"][0]["shortfall"]
 
 

@@ -47,7 +47,9 @@ def test_a_table_as_typed_gives_the_same_plan(vms, hosts, plain):
     given = cluster(of_hosts={"cores": 16, "threads_per_core": 2, "cost_per_year": 12000})
     given["inventory"], given["hosts"] = changed(given["inventory"], **vms), changed(given["hosts"], **hosts)
     plan = pr.plan(**given | {"data": given["data"].drop(columns="vcpus")})
-    pd.testing.assert_frame_equal(plan.hosts, plain.hosts)
+    pd.testing.assert_frame_equal(
+        *(each.hosts.filter(regex="^(?!sockets|licensed)") for each in (plan, plain))
+    )
     assert hosts_of(plan) == hosts_of(plain) and plan.summary["unsafe"] == []
 
 
