@@ -149,7 +149,9 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
         raise InputError(f"{path} lists the host {twice!r} twice; keep one.")
     texts = _as_given(texts) if "risk_after" in texts else texts
     table = TextTable(texts, path, "host", decimal)
-    currency = table.without_currency("price", table.without_currency("cost_per_year"))
+    currency, price = table.without_currency("cost_per_year"), pd.Series(np.nan, texts.index)
+    if flag == "host_types":  # what today's hosts were bought for decides nothing
+        currency, price = table.without_currency("price", currency), table.large_number("price", most=1e12)
     states = _states(table)
     hosts = pd.DataFrame(
         {
@@ -167,7 +169,8 @@ def hosts_of(path: str, flag: str, decimal: str | None) -> pd.DataFrame:
             "own_vm_count": table.number("running_vms", "vms", "vm_count", "num_vms"),
             "sockets": table.number("sockets", most=64),
             "currency": currency,
-            **{name: table.large_number(name, most=1e12) for name in ("price", "cost_per_year")},
+            "price": price,
+            "cost_per_year": table.large_number("cost_per_year", most=1e12),
             **{name: table.large_number(name, units={"w": 1}, most=50_000) for name in PRICES[1:]},
         }
     )

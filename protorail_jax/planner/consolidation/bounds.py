@@ -74,8 +74,8 @@ def _least_in_parts(cluster: Cluster, demand: Demand) -> float:
     lacking = demand.amount + demand.lost * supply[cluster.hosts.usable].min() - supply[given].sum()
     others = np.flatnonzero((supply > 0) & ~given)
     others = others[np.argsort(cost[others] / supply[others])]
-    totals = (np.append(0, each[others].cumsum()) for each in (supply, cost))
-    return float(cost[given].sum() + np.interp(lacking, *totals))
+    supplied, paid = (np.append(0, each[others].cumsum()) for each in (supply, cost))
+    return float(cost[given].sum() + np.interp(lacking, supplied, paid))
 
 
 def least_cost(cluster: Cluster) -> float | None:
