@@ -3,6 +3,7 @@
 import gc
 import importlib.metadata
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the public traces are not at hand; set PROTORAIL_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The system's Chromium. `pages.py` has what tests do with it."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])

@@ -67,7 +67,7 @@ def seen(run, folder):
       seen.links = all("[src], [href]").map((e) => e.src?.slice(0, 5) ?? e.getAttribute("href"));
       seen.overflow = page.documentElement.scrollWidth - page.documentElement.clientWidth;
       seen.cut = all(".card").filter((card) => card.scrollWidth > card.clientWidth).length;
-      seen.cut += all(".scrolls").filter((box) => box.scrollWidth > box.clientWidth).length;
+      seen.cut += all(".scroll").filter((box) => box.scrollWidth > box.clientWidth).length;
       type("<B>BILLING"); seen.billing = ids();
       type("vm02 billing"); seen.row = texts("#vm-table td");
       type(".*"); seen.nothing = [ids(), count()];
