@@ -1,4 +1,4 @@
-"""Whole replays of a week: sticky, repack and planned, each beside Numba."""
+"""Whole replays of a week: sticky, repack and planned, each beside Numba; and the environment's step."""
 
 import os
 
@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 from experiments.benchmarks.timing import Row, timed
+from protorail_jax import simulator
+from protorail_jax.core.arrays import Array
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK
 from protorail_jax.evaluation import frontier
 from protorail_jax.evaluation.calibration import grid_lanes
@@ -15,7 +17,7 @@ from protorail_jax.policy import Beliefs, Forecast, Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
 from protorail_jax.simulator.replaying import Lane, Replayed
-from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep_policies
+from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep, sweep_policies
 from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
@@ -53,6 +55,30 @@ def row(cluster: ClusterHours, lanes: int, contender: str, time: Row) -> Row:
     }
 
 
+def _stepped(cluster: ClusterHours, replayed: Replayed) -> Row:
+    """`step` under plain jit, vmap and scan, on a replay's own [L, T, V] placements and rates."""
+    options = cluster.task.site
+    hosts = simulator.Hosts.alike(replayed.host.max() + 1, options.host_cores, options.host_memory_gb)
+    environment = simulator.environment_of(
+        simulator.workload_of(cluster.fleet, cluster.hours), hosts, options
+    )
+
+    def episode(environment: simulator.Environment, host: Array, rate: Array) -> simulator.Outcome:
+        def hour(
+            state: simulator.State, own: tuple[Array, Array]
+        ) -> tuple[simulator.State, simulator.Outcome]:
+            state, _, outcome = simulator.step(environment, state, simulator.Action(*own))
+            return state, outcome
+
+        return jax.lax.scan(hour, simulator.reset(environment)[0], (host, rate))[1]
+
+    episodes = jax.jit(jax.vmap(episode, in_axes=(None, 1, 1)))
+    arguments = jax.device_put((environment, replayed.host.swapaxes(0, 1), replayed.rate.swapaxes(0, 1)))
+    outcome, time = timed(lambda: episodes(*arguments))
+    np.testing.assert_allclose(np.array(outcome), np.array(replayed.outcome), rtol=1e-6)
+    return row(cluster, len(replayed.host), "JAX, `step` under vmap and scan", time)
+
+
 def _beside_numba(cluster: ClusterHours) -> list[Row]:
     from experiments.benchmarks import numba_replay  # the other rows need no Numba
 
@@ -73,13 +99,14 @@ def _beside_numba(cluster: ClusterHours) -> list[Row]:
     return [
         row(cluster, len(counts), f"JAX, {jax.default_backend()}", ours),
         row(cluster, len(counts), f"Numba, {os.cpu_count()} threads", theirs),
+        _stepped(cluster, sweep(cluster, forecast, lanes, keep_placements=True)),
     ]
 
 
 def _planned_in_jax(cluster: ClusterHours) -> tuple[Replayed, Row]:
     cautions = frontier.PLANNER_CAUTIONS
     lanes, extremes = Lane(np.zeros(len(cautions), int), cautions, np.zeros(len(cautions))), cautions[[0, -1]]
-    replayed, time = timed(lambda: sweep_planned(cluster, Beliefs(), lanes, tuple(extremes)), repeats=1)
+    replayed, time = timed(lambda: sweep_planned(cluster, Beliefs(), lanes, tuple(extremes)), repeats=3)
     return replayed, row(cluster, len(cautions), f"JAX, {jax.default_backend()}", time)
 
 
@@ -108,7 +135,7 @@ def _planned_beside_numba(cluster: ClusterHours) -> list[Row]:
     (replayed, ours), cautions = _planned_in_jax(cluster), frontier.PLANNER_CAUTIONS
     noise = np.asarray(order_noise(jax.random.key(SEEDS[0]), len(cluster.fleet.live)))
     slots = 2 * int(replayed.outcome.hosts.max()) + 16
-    results, theirs = timed(lambda: numba_planned.replay(cluster, cautions, noise, slots), repeats=1)
+    results, theirs = timed(lambda: numba_planned.replay(cluster, cautions, noise, slots), repeats=3)
     _check_planned(replayed, *results)
     return [ours, row(cluster, len(cautions), f"Numba, {numba_planned.THREADS} threads", theirs)]
 

@@ -1,6 +1,5 @@
 """Placing and moving VMs in JAX, so that the hosts' summed cost falls."""
 
-import functools
 from typing import NamedTuple
 
 import chex
@@ -21,7 +20,7 @@ from protorail_jax.planner.cost import (
 from protorail_jax.planner.risk import pressure, slot_weights
 from protorail_jax.planner.scenarios import Scenarios
 from protorail_jax.planner.tuning import Tuning
-from protorail_jax.simulator.hosts import NO_HOST, first_least, load_of, with_one
+from protorail_jax.simulator.hosts import NO_HOST, first_least, load_of, row_of, with_one, with_row
 
 PARTNERS = 32  # VMs of another host that are tried for a swap
 FAILURES = 3  # hosts in a row that no change helps, after which the search ends
@@ -61,6 +60,7 @@ def problem_of(
     """Builds the placement problem for these scenarios. Add further limits with `_replace`.
 
     Args:
+        scenarios: What the V VMs may use.
         line: [H] the use in cores above which each host is hot.
         memory: [V] each VM's memory, as whole numbers such as MiB.
         memory_limit: [H] each host's memory, in the same unit.
@@ -87,13 +87,6 @@ def _exp(logs: Array) -> jax.Array:
     return jnp.exp(jnp.minimum(logs, _MOST_LOG))
 
 
-_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(table: Array, index: Array, row: Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(table, row, index, 0, allow_negative_indices=False)
-
-
 def packed_of(problem: Problem, host: Array) -> Packed:
     def total(values: Array) -> jax.Array:
         return jax.ops.segment_sum(values, host, len(problem.memory_limit))
@@ -109,13 +102,13 @@ def _reassigned(packed: Packed, problem: Problem, vm: Array, signs: list[tuple[A
     """Adds a VM's load to hosts' totals, each with a sign of 1, -1 or 0."""
     log_cost, cost, memory, groups = packed[1:]
     for host, sign in signs:
-        log_cost = _with_row(log_cost, host, _row(log_cost, host) + sign * _row(problem.pressure, vm))
+        log_cost = with_row(log_cost, host, row_of(log_cost, host) + sign * row_of(problem.pressure, vm))
         here = sign * (jnp.arange(len(memory)) == host)
         memory -= here * load_of(problem.memory, vm)
-        if problem.apart is not None:
-            groups += here[:, None] * _row(problem.apart, vm)
+        if problem.apart is not None and groups is not None:
+            groups += here[:, None] * row_of(problem.apart, vm)
     for host, _ in signs:  # reading `log_cost` between its updates would make XLA copy it
-        cost = _with_row(cost, host, _exp(_row(log_cost, host)))
+        cost = with_row(cost, host, _exp(row_of(log_cost, host)))
     return Packed(packed.host, log_cost, cost, memory, groups)
 
 
@@ -143,7 +136,7 @@ def cheapest_host(packed: Packed, problem: Problem, vm: Array, open: Array) -> t
     """The open host whose cost the VM raises least, else the first that it fits; and whether any does."""
     index = jnp.arange(len(open))
     fits = _fits(packed, problem, vm[None])[0] & (index != load_of(packed.host, vm))
-    rise = packed.cost @ (_exp(_row(problem.pressure, vm)) - 1)
+    rise = packed.cost @ (_exp(row_of(problem.pressure, vm)) - 1)
     return jnp.argmin(jnp.where(fits, jnp.where(open, rise, _LAST_RESORT), jnp.inf)), fits.any()
 
 
@@ -152,10 +145,11 @@ def _as_arrays(problem: Problem) -> Problem:
 
 
 def place_waiting(packed: Packed, problem: Problem, open: Array, noise: Array) -> tuple[Packed, Array]:
+    """`place` on running totals, with the [V] `order_noise`. Returns the open hosts too."""
     waiting = problem.live & (packed.host == NO_HOST)
     # Heavy VMs first, by CPU or by memory, while there is still a choice.
-    weight = (problem.pressure.mean(axis=1) + problem.pressure.max(axis=1)) / 28
-    size = noise * jnp.maximum(weight, problem.memory / problem.memory_limit.max())
+    cpu_share = (problem.pressure.mean(axis=1) + problem.pressure.max(axis=1)) / 2 / Tuning().sharpness
+    size = noise * jnp.maximum(cpu_share, problem.memory / problem.memory_limit.max())
 
     def place_one(_: Array, carry: tuple[Packed, Array, Array]) -> tuple[Packed, Array, Array]:
         packed, open, order = carry
@@ -204,7 +198,7 @@ def _scores(pressure: Array, weights: Array, chosen: Array) -> Array:
 
     def score_one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         vm, scores = carry
-        return jnp.where(index > vm, index, end).min(), with_one(scores, vm, _row(pressure, vm) @ weights)
+        return jnp.where(index > vm, index, end).min(), with_one(scores, vm, row_of(pressure, vm) @ weights)
 
     return lax.while_loop(lambda carry: carry[0] < end, score_one, (index.min(), jnp.full(end, -1.0)))[1]
 
@@ -212,7 +206,7 @@ def _scores(pressure: Array, weights: Array, chosen: Array) -> Array:
 def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, may_swap: Array) -> _Change:
     """The move off `source`, or the swap with one other host, that gains most for each VM moved."""
     movable = problem.live & (True if problem.movable is None else problem.movable)
-    at_risk = _row(packed.cost, source) / _row(packed.cost, source).sum()
+    at_risk = row_of(packed.cost, source) / row_of(packed.cost, source).sum()
 
     def among(host: Array, count: int) -> tuple[Array, Array, Leaving]:
         """The VMs of a host that weigh most where the source is at risk, and which of those rows are VMs."""
@@ -220,7 +214,7 @@ def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, m
         best, vms = lax.top_k(score, min(count, len(score)))
         lift = _exp(jnp.take(problem.pressure, vms, axis=0, mode="clip"))
         lift = lax.optimization_barrier(lift)  # or XLA turns the division into a second exponential
-        return vms, best >= 0, Leaving(host, lift, _row(packed.cost, host) / lift)
+        return vms, best >= 0, Leaving(host, lift, row_of(packed.cost, host) / lift)
 
     leavers, is_leaver, leaving = among(source, LEAVERS)
     gain = move_gains(packed.cost, leaving)
@@ -245,6 +239,7 @@ def _best_change(packed: Packed, problem: Problem, open: Array, source: Array, m
 def descend(
     packed: Packed, problem: Problem, open: Array, most_moves: Numeric, least_gain: Numeric
 ) -> tuple[Packed, Array]:
+    """`improve` on running totals."""
     Carry = tuple[Packed, Array, Array, Array]
 
     def change_one(carry: Carry) -> Carry:
@@ -274,6 +269,8 @@ def improve(
     """Lowers a plan's cost by moving or swapping VMs off the costliest open hosts.
 
     Args:
+        problem: From `problem_of`.
+        plan: Has a host for every live VM.
         most_moves: The most VMs to move. A swap counts as two.
         least_gain: The least fall in cost that is worth a move, as a share of a typical host's cost.
 

@@ -22,7 +22,7 @@ from protorail_jax.policy import Beliefs, Forecast, Recent
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN, Control, Controller
 from protorail_jax.simulator.environment import Action, State, environment_of, environment_over, reset
-from protorail_jax.simulator.hour import at_hour
+from protorail_jax.simulator.hosts import row_of
 from protorail_jax.simulator.replaying import Replayed, run
 from protorail_jax.simulator.workload import Workload, new_periods
 
@@ -45,10 +45,10 @@ class Past(NamedTuple):
     def recent(self, t: Array, vcpus: Array, beliefs: Beliefs) -> Recent:
         """What is known at step `t`, when the VMs have these [V] sizes and beliefs."""
         cpu, live = (
-            lax.dynamic_slice_in_dim(each, at_hour(self.start, t), len(self.window), axis=1)
+            lax.dynamic_slice_in_dim(each, row_of(self.start, t), len(self.window), axis=1)
             for each in (self.cpu, self.live)
         )
-        return Recent(cpu, live, vcpus, self.service, at_hour(self.hour_of_week, t), beliefs)
+        return Recent(cpu, live, vcpus, self.service, row_of(self.hour_of_week, t), beliefs)
 
 
 def past_of(fleet: Fleet, hours: np.ndarray, ahead: int = 0) -> Past:
@@ -93,7 +93,7 @@ def _move_off(
     return lax.while_loop(goes_on, move_one, (packed, open, jnp.int32(0), jnp.bool_(True)))[:3]
 
 
-def _act(
+def _make_moves(
     problem: Problem, host: Array, open: Array, allowed: Array, least_gain: Numeric, noise: Array
 ) -> tuple[Packed, Array, Array]:
     """One hour's work: memory that has outgrown a host, then arrivals, then moves that pay, then a drain."""
@@ -134,7 +134,9 @@ def replay(
     """Simulates T hours of one cluster, in which the planner places and moves VMs and opens and drains hosts.
 
     Args:
+        workload: T hours of V VMs, from `simulator.workload_of`.
         knowledge: What the planner goes by: a Past from `past_of`, or a Forecast that broadcasts to [T, V].
+        hosts: The H hosts that the planner may open, in this order.
         key: Varies the order in which VMs are placed.
         options: The limits and the move budget. Their host size, packer and placement are not read.
         risk: The share of host-hours that may be hot.
@@ -164,16 +166,16 @@ def replay(
     new_period = jnp.asarray(new_periods(np.arange(steps), options.period_hours))
 
     def scenarios_at(t: Array, rate: Array, in_full: bool) -> Scenarios:
-        requested = at_hour(environment.hours.requested, t)
+        requested = row_of(environment.hours.requested, t)
         if not by_history:
             return single_scenario(rate * requested / 1000)
         seen = past if in_full else past._replace(cpu=coarse)
-        return scenarios_from(seen.recent(t, requested / 1000, at_hour(known, t)), forecaster, tuning)
+        return scenarios_from(seen.recent(t, requested / 1000, row_of(known, t)), forecaster, tuning)
 
     def situation(rate: Array, state: State, caution: Numeric) -> tuple[Array, Problem, sizing.Target]:
-        hour = at_hour(environment.hours, state.hour)
+        hour = row_of(environment.hours, state.hour)
         if not by_history:
-            advised = Forecast(*at_hour(known, state.hour)).rate(caution)
+            advised = Forecast(*row_of(known, state.hour)).rate(caution)
             rate = jnp.where(new_period[state.hour] | (state.host == NO_HOST), advised, rate)
         scenarios = scenarios_at(state.hour, rate, in_full=False)
         if by_history:  # what it expects each VM to use
@@ -197,7 +199,7 @@ def replay(
             return each_lane(sizing.review)(memory[1], state.host, problem, scenarios, target, gap, tuning)
 
         review = lax.cond(gap > 0, reviewed, lambda: memory[1])
-        packed, open, tried = each_lane(_act)(
+        packed, open, tried = each_lane(_make_moves)(
             problem, state.host, review.open, state.moves_left, tuning.least_gain, noise
         )
         return (rate, review._replace(open=open)), Action(packed.host, rate, tried=tried)

@@ -33,6 +33,7 @@ def host_peaks(scenarios: Scenarios, host: Array, hosts: int) -> Array:
     """Returns [H, W] the peak load in cores that each host would have had in each past hour.
 
     Args:
+        scenarios: What the V VMs may use.
         host: [V] each VM's host, -1 for none.
         hosts: H, the number of hosts.
     """
@@ -48,6 +49,7 @@ def hot_odds(
     Near misses count in part, so that a few weeks can tell 1% from 0.1%. A `single_scenario` gives 0 or 1.
 
     Args:
+        scenarios: Give each hour its weight.
         peaks: [H, W] cores, from `host_peaks`.
         line: [H] the use in cores above which each host is hot.
         caution: Multiplies the load.

@@ -65,6 +65,7 @@ def fewest_hosts(
     """Places all VMs afresh on as few hosts as keep the estimated risk in budget, taking hosts in order.
 
     Args:
+        problem: From `problem_of`.
         scenarios: Those that `problem` was built from.
         line: [H] the use in cores above which each host is hot.
         risk: The share of host-hours that may be hot.
@@ -124,23 +125,23 @@ def review(
     in_service = last.open | (vms > 0)
     capacity = (target.line * in_service).sum()
 
-    def with_capacity(change: Numeric) -> Array:
+    def estimate_with(change: Numeric) -> Array:
         """The estimate with the arrivals, if the load were spread evenly over the changed capacity."""
         scale = growth * (target.line * (vms > 0)).sum() / jnp.maximum(capacity + change, 1e-6)
         return hot_rate(scenarios, peaks, vms, target, tuning, scale)
 
-    strained = with_capacity(0) > tuning.open_above * target.risk
+    strained = estimate_with(0) > tuning.open_above * target.risk
     strained_hours = jnp.where(strained, last.strained_hours + hours, 0)
     spare = jnp.cumsum(target.line * ~in_service) - target.line  # capacity opened before each closed host
     for_arrivals = lax.cond(  # an estimate for each host is costly, and seldom needed
         strained & (growth > SURGE),
-        lambda: (jax.vmap(with_capacity)(spare) > target.risk) & (spare < (growth - 1) * capacity),
+        lambda: (jax.vmap(estimate_with)(spare) > target.risk) & (spare < (growth - 1) * capacity),
         lambda: jnp.zeros(len(index), bool),
     )
-    worn_out = strained_hours >= tuning.patience_hours
+    strained_too_long = strained_hours >= tuning.patience_hours
     draining = in_service & ~last.open
     next_host = index == jnp.argmax(~in_service)
-    opened = ~in_service & (for_arrivals | worn_out & ~draining.any() & next_host)
+    opened = ~in_service & (for_arrivals | strained_too_long & ~draining.any() & next_host)
     # With no two VMs on a host there is no estimate to scale, so the pooled load sizes the hosts.
     opened |= ~in_service & lax.cond(
         (growth > SURGE) & (vms <= 1).all(),
@@ -150,7 +151,7 @@ def review(
 
     fewest = index == jnp.argmin(jnp.where(last.open, vms, len(host) + 1))
     leaving = jnp.where(draining.any(), draining, fewest)
-    without = with_capacity(-(target.line * leaving).sum())
+    without = estimate_with(-(target.line * leaving).sum())
     memory_fits = (1.0 * problem.memory).sum() <= 0.95 * (
         1.0 * problem.memory_limit * (in_service & ~leaving)
     ).sum()

@@ -7,13 +7,15 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
+from protorail_jax.core.devices import lane_by_lane
 from protorail_jax.core.fleet import HOURS_PER_DAY
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.settings import SiteOptions
-from protorail_jax.simulator.hosts import NO_HOST, totals
-from protorail_jax.simulator.hour import Hour, Outcome, Site, at_hour, reserve
+from protorail_jax.simulator.hosts import NO_HOST, Limits, row_of, totals
+from protorail_jax.simulator.hour import Hour, Outcome, Site, reserve
 from protorail_jax.simulator.workload import Workload, in_integers, new_periods, site_of
 
 MOVE_UNITS = HOURS_PER_DAY * 1000  # the budget counts in these parts of a move, so that it accrues exactly
@@ -78,6 +80,7 @@ class Action(NamedTuple):
 
 
 def environment_over(hours: Hour, site: Site, slots: int, in_kernel: bool = False) -> Environment:
+    """`environment_of` for [T] `hours` that are already in integers."""
     live = hours.requested > 0
     accrued = jnp.round(site.moves_per_mille * live.sum(axis=1)).astype(jnp.int32).clip(max=_MOST_ACCRUED)
     budget = Budget(accrued, jnp.maximum(accrued * HOURS_PER_DAY, site.moves_kept * MOVE_UNITS))
@@ -103,16 +106,26 @@ def environment_of(workload: Workload, hosts: Hosts, options: SiteOptions = Site
     return environment_over(in_integers(workload, clear), site_of(options, hosts), len(hosts.cores))
 
 
-def _on_outgrown_host(environment: Environment, state: State) -> Array:
+def _on_outgrown_host(state: State, limits: Limits) -> Array:
     """[V] bool. These VMs may leave whatever the budget, since memory is never oversubscribed."""
-    return (state.host >= 0) & (state.memory > environment.site.limits.memory)[state.host]
+    return (state.host >= 0) & (state.memory > limits.memory)[state.host]
+
+
+def _overspends(state: State, host: Array, limits: Limits, moves: Array) -> Array:
+    """Whether the `moves` to these hosts pass the budget, apart from those that memory forces."""
+
+    def unforced() -> Array:  # slow, since it looks up each VM's host
+        return jnp.sum((state.host != NO_HOST) & (host != state.host) & ~_on_outgrown_host(state, limits))
+
+    allowed = state.moves_left.clip(0)
+    return lax.cond(moves > allowed, unforced, lambda: moves) > allowed
 
 
 def _observe(environment: Environment, state: State) -> Observation:
-    hour, before = (at_hour(environment.hours, t) for t in (state.hour, jnp.maximum(state.hour - 1, 0)))
+    hour, before = (row_of(environment.hours, t) for t in (state.hour, jnp.maximum(state.hour - 1, 0)))
     live, free = hour.requested > 0, environment.site.limits.memory - state.memory
     moves_left = jnp.where(hour.clear, live.sum(), state.moves_left.clip(0))
-    may_move = (moves_left > 0) | (state.host == NO_HOST) | _on_outgrown_host(environment, state)
+    may_move = (moves_left > 0) | (state.host == NO_HOST) | _on_outgrown_host(state, environment.site.limits)
     stays = state.host[:, None] == jnp.arange(environment.slots)
     mask = jnp.where(stays, free >= 0, may_move[:, None] & (hour.memory[:, None] <= free)) | ~live[:, None]
     used = (state.hour > 0) * before.used.max(axis=0)
@@ -127,7 +140,7 @@ def reset(environment: Environment, start: Array | None = None) -> tuple[State, 
         environment: From `environment_of`.
         start: [V] each VM's host, or -1. A host that does not exist is an error, or under `jit` a void start.
     """
-    hour, slots, zero = at_hour(environment.hours, 0), environment.slots, jnp.int32(0)
+    hour, slots, zero = row_of(environment.hours, 0), environment.slots, jnp.int32(0)
     host, memory, void = jnp.full(len(hour.memory), NO_HOST), jnp.zeros(slots, jnp.int32), jnp.bool_(False)
     if start is not None:
         chex.assert_equal_shape([start, host])
@@ -141,13 +154,14 @@ def reset(environment: Environment, start: Array | None = None) -> tuple[State, 
     return state, _observe(environment, state)
 
 
+@jax.jit
 def step(
     environment: Environment, state: State, action: Array | Action
 ) -> tuple[State, Observation, Outcome]:
     """Places the VMs as the action says, and then sees what they used in the hour.
 
-    An action is invalid if a live VM has no host, a host has too little memory, or more VMs move than the
-    budget allows. That hour and all later ones are void, and score the worst: every host is in use and hot.
+    An action is invalid if a live VM has no host, a host has too little memory, more VMs move than the budget
+    allows, or a rate is not a share. That hour and all later ones are void: every host counts as hot.
 
     Args:
         environment: From `environment_of`.
@@ -161,18 +175,20 @@ def step(
     chex.assert_equal_shape([action.host, state.host])
     chex.assert_type(action.host, int)
     site, slots, in_kernel = environment.site, environment.slots, environment.in_kernel
-    hour, budget, amounts = at_hour((environment.hours, environment.budget, environment.amounts), state.hour)
+    hour, budget, amounts = row_of((environment.hours, environment.budget, environment.amounts), state.hour)
     live = hour.requested > 0
     host = jnp.where(live & (action.host >= 0) & (action.host < slots), action.host, NO_HOST)
-    held = totals(amounts.T, host, slots, in_kernel)
+    # On a CPU, vmap would copy the amounts for each lane, and take both sides of a `cond`.
+    by_host = lane_by_lane(lambda rows, host: totals(rows.T, host, slots, in_kernel))
+    held = by_host(amounts, host)
     vms, memory, next_memory, over = held[0], held[1], held[2], held[3:].max(axis=0) - site.hot
 
-    moved = (state.host != NO_HOST) & (host != state.host)
-    overspent = jnp.sum(moved & ~_on_outgrown_host(environment, state)) > state.moves_left.clip(0)
-    invalid = (vms.sum() < live.sum()) | jnp.any(memory > site.limits.memory) | overspent & ~hour.clear
+    moves = jnp.sum((state.host != NO_HOST) & (host != state.host))
+    invalid = (vms.sum() < live.sum()) | jnp.any(memory > site.limits.memory)
+    invalid |= lane_by_lane(_overspends)(state, host, site.limits, ~hour.clear * moves)
     reserved = action.reserved
     if reserved is None:
-        reserved = totals(reserve(hour, action.rate).cpu, host, slots, in_kernel)
+        reserved = by_host(reserve(hour, action.rate).cpu, host)
         invalid |= jnp.any(live & (jnp.clip(action.rate, 0, 1) != action.rate))
     void = state.void | invalid | (state.hour >= len(environment.amounts))
 
@@ -181,13 +197,13 @@ def step(
         hot=jnp.where(void, slots, jnp.sum(over > 0)),
         over_cores=jnp.where(void, hour.used.max(axis=0).sum(), jnp.maximum(over, 0).sum()) / 1000,
         saved_cores=jnp.where(void, 0, hour.requested.sum() - reserved.sum()) / 1000,
-        moves=jnp.where(void, live.sum(), moved.sum()),
+        moves=jnp.where(void, live.sum(), moves),
         memory_bound=jnp.sum(memory / site.limits.memory > reserved / site.limits.cpu),
         out_of_slots=void,
     )
 
-    next_hour, next_budget = at_hour((environment.hours, environment.budget), state.hour + 1)
-    charged = jnp.maximum(~hour.clear * moved.sum(), action.tried)
+    next_hour, next_budget = row_of((environment.hours, environment.budget), state.hour + 1)
+    charged = jnp.maximum(~hour.clear * moves, action.tried)
     kept = jnp.minimum(state.move_budget - charged * MOVE_UNITS, budget.most_kept)
     host = jnp.where(next_hour.requested > 0, host, NO_HOST)
     state = State(state.hour + 1, host, next_memory, kept + next_budget.accrued, void)

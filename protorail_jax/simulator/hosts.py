@@ -5,14 +5,16 @@ VMs and hosts are always the last axis, which is the one that CPUs vectorise.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 
+TreeT = TypeVar("TreeT")
 NO_HOST = -1
 VARIANCE_UNIT = 100.0  # millicores² in one count of HostCovariance.own, so that a host's sum fits int32
 
@@ -55,7 +57,7 @@ def committed(load: Load, limits: Limits) -> Array:
 
 def add(hosts: Load, host: Array, vm: Load, sign: int = 1) -> Load:
     """Puts `vm` on `host`, or takes it off. A one-hot update, because a scatter is slow inside loops."""
-    here = jnp.arange(len(hosts.cpu)) == host
+    here = np.arange(len(hosts.cpu)) == host
     return jax.tree.map(
         lambda held, brought: jnp.where(here, held + sign * brought[..., None], held), hosts, vm
     )
@@ -75,6 +77,19 @@ def with_one(field: Array, index: Array, value: Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(field, value, index, field.ndim - 1, allow_negative_indices=False)
 
 
+def row_of(tables: TreeT, index: Numeric) -> TreeT:
+    """One row of each [N, ...] field. An index past the end gives the last."""
+    return jax.tree.map(
+        lambda field: lax.dynamic_index_in_dim(field, index, 0, False, allow_negative_indices=False), tables
+    )
+
+
+def with_row(table: Array, index: Array, row: Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(
+        table, row.astype(table.dtype), index, 0, allow_negative_indices=False
+    )
+
+
 def first_least(values: Array) -> Array:
     """`argmin` as two plain minima, which a CPU takes in vectors."""
     return jnp.where(values == values.min(), jnp.arange(len(values)), len(values)).min()
@@ -87,10 +102,8 @@ def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacit
     def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
         at, brought = vm[0].astype(jnp.uint32) & last_row, vm[1]
         held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the rows
-        row = jax.tree.map(lambda rows: lax.dynamic_index_in_dim(rows, at, 0, False), held)
-        return jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, at, 0), held, combine(row, brought)
-        ), None
+        row = combine(row_of(held, at), brought)
+        return jax.tree.map(lambda rows, row: with_row(rows, at, row), held, row), None
 
     def take_block(start: Numeric, count: int, held: Any) -> Any:
         block = jax.tree.map(

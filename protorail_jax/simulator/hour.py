@@ -1,15 +1,11 @@
 """What one hour brings to a cluster, and what comes of it."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.simulator.hosts import HostCovariance, Limits, Load
-
-StackedT = TypeVar("StackedT")
 
 
 class Site(NamedTuple):
@@ -46,13 +42,6 @@ class Outcome(NamedTuple):
     moves: Array  # VMs that changed host
     memory_bound: Array  # hosts that are fuller in memory than in reserved CPU
     out_of_slots: Array  # bool: some VM had no host or a limit was broken, now or before; the replay is void
-
-
-def at_hour(stacked: StackedT, hour: Numeric) -> StackedT:
-    """One hour of each [T, ...] field. An hour past the end gives the last."""
-    return jax.tree.map(
-        lambda field: lax.dynamic_index_in_dim(field, hour, 0, False, allow_negative_indices=False), stacked
-    )
 
 
 def reserve(hour: Hour, rate: Numeric, covariance: tuple[Array, Array] | None = None) -> Load:

@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from protorail_jax.core import own_files
 from protorail_jax.core.arrays import Array, Numeric
@@ -49,7 +50,7 @@ WORST_FIT = Packer(allocated_share, opens_hosts_first=True)
 FIRST_FIT = Packer(no_cost)
 SPREAD = Packer(shared_bursts, opens_hosts_first=True, reads_bursts=True)
 PACKERS = {"best_fit": BEST_FIT, "worst_fit": WORST_FIT, "first_fit": FIRST_FIT, "spread": SPREAD}
-WITH_SMALL_COSTS = (BEST_FIT, FIRST_FIT, SPREAD)  # whole numbers, which `host_keys` can hold
+WITH_SMALL_COSTS = (BEST_FIT, FIRST_FIT, SPREAD)  # whole numbers, which `_by_keys` can hold
 
 
 def packer_of(chosen: Any) -> Packer:
@@ -58,10 +59,10 @@ def packer_of(chosen: Any) -> Packer:
     return own_files.chosen(part, PACKERS, Packer, "packer")
 
 
-def fits(hosts: Load, vm: Load, limits: Limits, largest: Numeric = True) -> Array:
-    """[H]. A reservation above every limit gets an empty host to itself, one of the `largest`."""
-    has_cpu = (cpu_left(hosts, vm, limits) >= 0) | (hosts.cpu == 0) & largest
-    return has_cpu & (hosts.memory + vm.memory <= limits.memory)
+def _room(hosts: Load, vm: Load, limits: Limits, largest: Numeric = True) -> Array:
+    """[H], negative where the VM does not fit. One above every limit gets an empty host of the `largest`."""
+    cpu = jnp.where((hosts.cpu == 0) & largest, 0, cpu_left(hosts, vm, limits))
+    return cpu | limits.memory - vm.memory - hosts.memory
 
 
 def bits_for(slots: int) -> int:
@@ -69,22 +70,22 @@ def bits_for(slots: int) -> int:
     return (slots - 1).bit_length()
 
 
-def _top_bit(where: Array) -> Array:
-    """For keys that must lose. LLVM does not vectorise the minimum of a `where` that does the same."""
-    return where.astype(jnp.uint32) << 31
-
-
-def host_keys(
-    packer: Packer, hosts: Load, vm: Load, limits: Limits, opened: Numeric, index: Array, bits: int
+def _by_keys(
+    packer: Packer, hosts: Load, vm: Load, limits: Limits, opened: Numeric, barred: Numeric
 ) -> Array:
-    """`choose_host` on identical hosts as a uint32 for each, since a min is much faster than an argmin.
+    """`choose_host` on identical hosts, by a uint32 key for each, since a min is much faster than an argmin.
 
-    A key is (cost, index), with the top bit set where the VM does not fit.
+    A key is (cost, index), with the top bit set where the VM may not go.
     """
-    last_resort = (2**31 - 1 >> bits) - 1
-    cost = packer.cost(hosts, vm, limits) + packer.reads_bursts * last_resort // 2  # bursts can be negative
-    cost = jnp.where((hosts.cpu == 0) & (index >= opened), last_resort, jnp.clip(cost, 0, last_resort - 1))
-    return (cost << bits | index).astype(jnp.uint32) | _top_bit(~fits(hosts, vm, limits))
+    index, bits = np.arange(len(hosts.cpu), dtype=np.int32), bits_for(len(hosts.cpu))
+    last_resort, cost = (2**31 - 1 >> bits) - 1, packer.cost(hosts, vm, limits)
+    if packer.reads_bursts:  # their products can be negative
+        cost = jnp.maximum(cost + last_resort // 2, 0)
+    closed = (hosts.cpu == 0) & (index >= opened if packer.opens_hosts_first else True)
+    cost = jnp.where(closed, last_resort, jnp.minimum(cost, last_resort - 1))
+    room = _room(hosts, vm, limits) | -1 * (index == barred)
+    best = (cost << bits | index | room & -(2**31)).astype(jnp.uint32).min().astype(jnp.int32)
+    return jnp.where(best < 0, NO_HOST, best & (1 << bits) - 1)
 
 
 def choose_host(
@@ -93,14 +94,11 @@ def choose_host(
     """The host for one VM, or NO_HOST. The first `opened` count as in use, and `barred` is never chosen."""
     index, vm = jnp.arange(len(hosts.cpu)), jax.tree.map(lambda field: field[..., None], vm)
     if packer in WITH_SMALL_COSTS and not jnp.ndim(limits.cpu):
-        bits = bits_for(len(index))
-        keys = host_keys(packer, hosts, vm, limits, opened, index, bits)
-        best = (keys | _top_bit(index == barred)).min().astype(jnp.int32)
-        return jnp.where(best < 0, NO_HOST, best & (1 << bits) - 1)
+        return _by_keys(packer, hosts, vm, limits, opened, barred)
 
     cost = packer.cost(hosts, vm, limits)
     chex.assert_equal_shape([cost, index], custom_message="A packer gives one cost for each host.")
-    allowed = fits(hosts, vm, limits, limits.cpu == jnp.max(limits.cpu)) & (index != barred)
+    allowed = (_room(hosts, vm, limits, limits.cpu == jnp.max(limits.cpu)) >= 0) & (index != barred)
     in_use = allowed & ((hosts.cpu > 0) | (index < opened))
     cheapest = jnp.argmin(jnp.where(in_use, jnp.nan_to_num(cost.astype(jnp.float32)), jnp.inf))
     return jnp.where(in_use.any(), cheapest, jnp.where(allowed.any(), jnp.argmax(allowed), NO_HOST))

@@ -50,7 +50,7 @@ def place_waiting(
 ) -> mover.Placed:
     """Packs the hour's queue; or without one, every live VM that has no host."""
     slots, queue = len(placed.hosts.cpu), hour.queue
-    opened = hour.clear * _hosts_needed(vms, limits, slots) if packer.opens_hosts_first else jnp.int32(0)
+    opened = hour.clear * _hosts_needed(vms, limits, slots) if packer.opens_hosts_first else 0
     if queue is None:
         waiting = (hour.requested > 0) & (placed.host == NO_HOST)
         order = jnp.where(waiting, 0 if hour.order is None else hour.order, jnp.inf)

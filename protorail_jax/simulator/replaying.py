@@ -26,8 +26,8 @@ from protorail_jax.simulator.environment import (
     reset,
     step,
 )
-from protorail_jax.simulator.hosts import NO_HOST, Load, committed, totals
-from protorail_jax.simulator.hour import Hour, Outcome, Site, at_hour, reserve
+from protorail_jax.simulator.hosts import NO_HOST, Load, committed, row_of, totals, with_row
+from protorail_jax.simulator.hour import Hour, Outcome, Site, reserve
 from protorail_jax.simulator.packers import BEST_FIT, Packer, packer_of
 from protorail_jax.simulator.packing import nothing_placed, place_waiting
 from protorail_jax.simulator.workload import Workload, new_periods
@@ -93,38 +93,76 @@ class Replayed(NamedTuple):
         return np.column_stack([hour, vm, before[hour, vm], after[hour, vm]])
 
 
+class _Carried(NamedTuple):
+    state: State
+    memory: Any  # the placer's
+    caution: Array  # in force
+    wanted_caution: Array  # the controller's, which comes into force when a period begins
+    gain: Numeric
+
+
 def run(
-    environment: Environment, state: State, placer: Placer, memory: Any, controller: Controller
+    environment: Environment,
+    state: State,
+    placer: Placer,
+    memory: Any,
+    controller: Controller,
+    lanes: Array | None = None,
 ) -> Replayed:
-    """Steps the environment from `state` to its end, with the actions of a placer that starts on `memory`."""
-    Carry = tuple[State, Any, Array, Array]
+    """Steps the environment from `state` to its end, with the actions of a placer that starts on `memory`.
 
-    def one_hour(carry: Carry, applies: Array) -> tuple[Carry, Replayed]:
-        state, memory, caution, wanted_caution = carry
-        caution = jnp.where(applies, wanted_caution, caution)
-        memory, action = placer(memory, state, caution)
+    If `memory` and the controller have a leading axis, `lanes` says how many of them to replay. They take
+    each hour in turn, so that its data stays in a CPU's cache.
+    """
+
+    def one_hour(lane: _Carried, hour: Array) -> tuple[_Carried, Replayed]:
+        caution = jnp.where(row_of(controller.applies, hour), lane.wanted_caution, lane.caution)
+        state = lane.state._replace(hour=hour)  # the same, but known to be so in every lane
+        memory, action = placer(lane.memory, state, caution)
         state, _, outcome = step(environment, state, action)
-        wanted_caution = next_caution(
-            wanted_caution, outcome.hot, outcome.hosts, controller.gain, controller.control
-        )
-        return (state, memory, caution, wanted_caution), Replayed(outcome, caution, action.host, action.rate)
+        wanted = next_caution(lane.wanted_caution, outcome.hot, outcome.hosts, lane.gain, controller.control)
+        replayed = Replayed(outcome, caution, action.host, action.rate)
+        return _Carried(state, memory, caution, wanted, lane.gain), replayed
 
-    caution = jnp.asarray(controller.caution, jnp.float32)
-    first: Carry = state, memory, caution, caution
-    return lax.scan(one_hour, first, controller.applies)[1]
+    caution, hours = jnp.asarray(controller.caution, jnp.float32), jnp.arange(len(controller.applies))
+    first = _Carried(state, memory, caution, caution, controller.gain)
+    if lanes is None:
+        return lax.scan(one_hour, first, hours)[1]
+    first = first._replace(state=jax.tree.map(lambda field: lax.broadcast(field, caution.shape), state))
+    by_hour = lax.scan(functools.partial(_in_turn, jax.jit(one_hour), lanes), first, hours)[1]
+    return jax.tree.map(lambda field: field.swapaxes(0, 1), by_hour)
 
 
-def _replay_lane(
-    lane: Lane, environment: Environment, inputs: Inputs, mode: Mode, start: Array | None = None
+def _in_turn(advance: Callable, count: Array, lanes: _Carried, hour: Array) -> tuple[_Carried, Replayed]:
+    """`lax.map` over the first `count` lanes only."""
+
+    def take_turn(index: Array, results: Any) -> Any:
+        own = advance(row_of(lanes, index), hour)
+        return jax.tree.map(lambda table, row: with_row(table, index, row), results, own)
+
+    shapes = jax.eval_shape(advance, row_of(lanes, 0), hour)[1]
+    nothing = jax.tree.map(lambda field: jnp.zeros(lanes.caution.shape + field.shape, field.dtype), shapes)
+    return lax.fori_loop(0, count, take_turn, (lanes, nothing))
+
+
+def _replay_rates(
+    lane: Lane,
+    environment: Environment,
+    inputs: Inputs,
+    mode: Mode,
+    start: Array | None = None,
+    lanes: Array | None = None,
 ) -> Replayed:
-    def place(rate: Array, state: State, caution: Array) -> tuple[Array, Action]:
-        hour, rates = at_hour((environment.hours, inputs.rates), state.hour)
-        hour = hour._replace(queue=hour.queue and hour.queue._replace(vms=hour.queue.vms[lane.seed]))
-        forecast = Forecast(rates.base[lane.seed], rates.margin[lane.seed], rates.floor)
-        advised = forecast.rate(caution, inputs.control.floor_from)
-        rate = (
-            advised if mode.hourly else jnp.where(rates.new_period | (state.host == NO_HOST), advised, rate)
-        )
+    """One lane; or, as in `run`, the first `lanes` of several."""
+    Memory = tuple[Array, Any]  # the seed, and the rates in force unless every hour sets new ones
+
+    def place(memory: Memory, state: State, caution: Array) -> tuple[Memory, Action]:
+        (seed, earlier), (hour, rates) = memory, row_of((environment.hours, inputs.rates), state.hour)
+        hour = hour._replace(queue=hour.queue and hour.queue._replace(vms=hour.queue.vms[seed]))
+        forecast = Forecast(rates.base[seed], rates.margin[seed], rates.floor)
+        rate = forecast.rate(caution, inputs.control.floor_from)
+        if not mode.hourly:
+            earlier = rate = jnp.where(rates.new_period | (state.host == NO_HOST), rate, earlier)
         vms = reserve(hour, rate, rates.covariance)
         limits = inputs.site.limits._replace(sigmas=caution * inputs.site.limits.sigmas)
 
@@ -136,25 +174,25 @@ def _replay_lane(
             placed = mover.evict_for_memory(mode.packer, placed, vms, limits)
         placed = place_waiting(mode.packer, placed, hour, vms, limits)
         if mode.sticky:
-            budget = at_hour(environment.budget, state.hour)
+            budget = row_of(environment.budget, state.hour)
             placed = mover.rebalance(mode.packer, placed, vms, limits, state, budget, mode.in_kernel)
-        return rate, Action(placed.host, rate, committed(placed.hosts, limits), placed.moves)
+        return (seed, earlier), Action(placed.host, rate, committed(placed.hosts, limits), placed.moves)
 
     def place_ahead(actions: Action, state: State, caution: Array) -> tuple[Action, Action]:
         """Packs a block of independent hours side by side, and then hands out one an hour."""
         within = state.hour % mode.hours_at_once
         actions = lax.cond(within == 0, block_from, lambda *_: actions, state, caution)
-        return actions, at_hour(actions, within)
+        return actions, row_of(actions, within)
 
     def block_from(state: State, caution: Array) -> Action:
         hours = state.hour + jnp.arange(mode.hours_at_once)
-        return jax.vmap(lambda hour: place(rate, state._replace(hour=hour), caution)[1])(hours)
+        return jax.vmap(lambda hour: place(memory, state._replace(hour=hour), caution)[1])(hours)
 
     state = reset(environment, start)[0]
-    rate = jnp.ones(len(state.host))
+    memory = lane.seed, None if mode.hourly else jnp.ones(lane.seed.shape + state.host.shape)
     controller = Controller(lane.caution, lane.gain, inputs.control, inputs.rates.new_period)
     if mode.hours_at_once == 1:
-        replayed = run(environment, state, place, rate, controller)
+        replayed = run(environment, state, place, memory, controller, lanes)
     else:
         no_actions = jax.tree.map(jnp.zeros_like, jax.eval_shape(block_from, state, lane.caution))
         replayed = run(environment, state, place_ahead, no_actions, controller)
@@ -176,7 +214,9 @@ def replay(
     """Simulates T hours of one cluster: packs VMs by what they reserve, then scores what they used.
 
     Args:
+        workload: T hours of V VMs, from `workload_of`.
         rates: The share of its vCPUs that each VM reserves, broadcast to [T, V]; or a Forecast.
+        hosts: The H hosts that the packer may use.
         key: Orders the VMs that arrive together.
         options: The packer, the placement and the limits. Their host size is not read.
         caution: Multiplies the rates, or a Forecast's margin. With `risk`, it is only the first value.
@@ -208,30 +248,33 @@ def replay(
     )
     lane = Lane(np.array(0), jnp.asarray(caution, jnp.float32), np.array(GAIN * (risk is not None)))
     mode = Mode(environment.slots, packer, sticky, keep_placements=True)
-    return _replay_lane(lane, dataclasses.replace(environment, hours=hours), inputs, mode, start)
+    return _replay_rates(lane, dataclasses.replace(environment, hours=hours), inputs, mode, start)
 
 
-@jit_small_steps(static="mode", matmuls=False, effort=lambda mode: LIGHT if mode.in_kernel else {})
-def replay_lanes(lanes: Lane, inputs: Inputs, mode: Mode) -> Replayed:
-    """Every lane of P policies on C clusters, as [P, C, L, T].
+# Rates are finite, so a minimum need not look for NaN.
+_KERNEL_OPTIONS = LIGHT | {"xla_cpu_enable_fast_min_max": True}
+
+
+@jit_small_steps(static="mode", matmuls=False, effort=lambda mode: _KERNEL_OPTIONS if mode.in_kernel else {})
+def replay_lanes(lanes: Lane, inputs: Inputs, count: Array, mode: Mode) -> Replayed:
+    """Every lane of P policies on C clusters, as [P, C, L, T]. Lanes from `count` on may be skipped.
 
     `lanes` are [P, L]. The hours of `inputs` have a leading axis C, and the rest of them P and C.
     """
     over = lax.map if mode.in_kernel else side_by_side
 
-    def of_cluster(lanes: Lane, inputs: Inputs) -> Replayed:
-        def one_lane(lane: Lane, shared: tuple[Environment, Inputs]) -> Replayed:
-            return _replay_lane(lane, *shared, mode)
-
+    def of_cluster(lanes: Lane, count: Array, inputs: Inputs) -> Replayed:
         shared = environment_over(inputs.hours, inputs.site, mode.slots, mode.in_kernel), inputs
         if mode.in_kernel:
-            return lax.map(lambda lane: one_lane(lane, shared), lanes)
-        return sharded_vmap(one_lane)(lanes, shared)
+            return _replay_rates(lanes, *shared, mode, lanes=count)
+        return sharded_vmap(lambda lane, shared: _replay_rates(lane, shared[0], shared[1], mode))(
+            lanes, shared
+        )
 
-    def of_all(lanes: Lane, inputs: Inputs) -> Replayed:
+    def of_all(lanes: Lane, inputs: Inputs, count: Array) -> Replayed:
         def of_policy(own: tuple[Lane, Any]) -> Replayed:
-            return over(functools.partial(of_cluster, own[0]), Inputs(inputs.hours, *own[1]))
+            return over(functools.partial(of_cluster, own[0], count), Inputs(inputs.hours, *own[1]))
 
         return over(of_policy, (lanes, inputs[1:]))
 
-    return as_one_kernel(of_all, lanes, inputs) if mode.in_kernel else of_all(lanes, inputs)
+    return as_one_kernel(of_all, lanes, inputs, count) if mode.in_kernel else of_all(lanes, inputs, count)

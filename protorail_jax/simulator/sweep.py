@@ -150,20 +150,20 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     def first_slots(*cautions: float) -> int:
         return max(map(functools.partial(_first_slots, sticky=sticky), each, cautions))
 
-    def replay_chunk(first: int) -> Replayed:
-        chunk = order[:, np.minimum(np.arange(first, first + width), count - 1)]
+    def replay_chunk(positions: np.ndarray) -> Replayed:
+        chunk = order[:, np.resize(positions, width)]
         padded = Lane(*(np.take_along_axis(field, chunk, axis=1) for field in lanes))
         slots = first_slots(*padded.caution.max(axis=1) * (not sticky))  # sticky slots ignore the caution
         while (int(each[0].site.limits.cpu[0]) + 2) << bits_for(slots) < 2**31:
             mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel, hourly, at_once)
-            part = jax.device_get(replay_lanes(padded, inputs, mode))
+            part = jax.device_get(replay_lanes(padded, inputs, np.int32(len(positions)), mode))
             # With every slot in use, relief may have found no host to open.
             if not part.outcome.out_of_slots.any() and not (sticky and part.outcome.hosts.max() == slots):
-                return part
+                return jax.tree.map(lambda field: field[:, :, : len(positions)], part)
             slots *= 2
         raise InputError(f"A cluster needs about {slots:,} hosts, too many; lower --max_cluster_vms.")
 
-    parts = in_threads(replay_chunk, range(0, count, width))
+    parts = in_threads(replay_chunk, np.array_split(np.arange(count), -(-count // width)))
     whole = jax.tree.map(lambda *fields: np.concatenate(fields, axis=2)[:, : len(batch.clusters)], *parts)
     return [
         jax.tree.map(lambda field, at=at, back=back: field[at].take(back, axis=1), whole)

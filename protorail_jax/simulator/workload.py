@@ -100,6 +100,7 @@ def workload_of(fleet: Fleet, hours: np.ndarray, options: SiteOptions = SiteOpti
     """Cuts a replay's workload out of a fleet. Call it outside `jit`.
 
     Args:
+        fleet: The VMs of one cluster.
         hours: [T] ascending indices of the fleet's hours.
         options: Those of the replay. If its packer reads bursts, they are estimated from earlier hours.
     """

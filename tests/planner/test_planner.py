@@ -9,7 +9,7 @@ import pytest
 
 from protorail_jax import planner, simulator
 from protorail_jax.core.fleet import Fleet
-from protorail_jax.planner.replaying import _act
+from protorail_jax.planner.replaying import _make_moves
 from protorail_jax.policy import Forecast
 from protorail_jax.settings import SiteOptions
 
@@ -224,5 +224,5 @@ def test_a_vm_that_a_drain_takes_to_a_new_host_stays_there():
     scenarios = planner.single_scenario(np.ones(2, np.float32))
     problem = planner.problem_of(scenarios, LINE, np.array([6, 6]), np.full(HOSTS, 9), np.ones(2, bool))
     host, open = jnp.array([0, 2]), jnp.array([True, False, False])  # the last is being freed
-    packed, open, moved = _act(jax.tree.map(jnp.asarray, problem), host, open, 10, 0.03, jnp.ones(2))
+    packed, open, moved = _make_moves(jax.tree.map(jnp.asarray, problem), host, open, 10, 0.03, jnp.ones(2))
     assert (packed.host.tolist(), open.tolist(), moved) == ([0, 1], [True, True, False], 1)
