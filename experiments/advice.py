@@ -14,11 +14,15 @@ from sklearn.metrics import adjusted_rand_score
 from study_jobs.surge import SurgeJob
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
+from protorail_jax.core.memo import Memo
+from protorail_jax.evaluation import protocol
+from protorail_jax.evaluation.calibration import task_of
 from protorail_jax.evaluation.significance import significance
 from protorail_jax.experiment import Cell, Experiment, Findings, Run, Tables, vm
-from protorail_jax.learning import OURS, PrototypePolicy, examples_of, kinds
+from protorail_jax.learning import OURS, PrototypePolicy
+from protorail_jax.learning.inference import explain
 from protorail_jax.learning.prototype_rules import FreePrototypes
-from protorail_jax.learning.vm_examples import training_vms
+from protorail_jax.policy import Task, is_warm
 from protorail_jax.telemetry.trace import Trace
 
 APART_HOURS, RETRAININGS = 30, 6
@@ -36,35 +40,36 @@ def _explained(figures: np.ndarray, labels: np.ndarray) -> float:
     return float(table.groupby(labels).transform("mean").var().sum() / table.var().sum())
 
 
-def _kinds_at(fleet: Fleet, end: int) -> np.ndarray:
-    """[V] as a training from scratch on the hours before `end` finds them; -1 for a VM that is not rated."""
-    past, labels = fleet.before(end), np.full(len(fleet.live), -1)
-    examples = examples_of(past)
-    (entities, points), centres = kinds.latest(examples), kinds.find(examples, 6).centres
-    labels[training_vms(past)[entities]] = kinds.nearest_centre(points, np.array([*centres.values()]))
-    return labels
+def _kinds_at(policy: PrototypePolicy, trace: Trace, task: Task, end: int) -> np.ndarray:
+    """[S, V] as `train` finds them from scratch on the hours before `end`; -1 for a VM that is not rated."""
+    past = trace.fleet.before(end)
+    calibration = protocol.final_calibration(dataclasses.replace(trace, fleet=past))
+    state = policy.refit(policy.fit(past.before(calibration[0]), task), past, task)
+    hour = np.array([end - 1])
+    nearest = explain(policy.encoder, policy.head, policy.parameters(state), past, hour).prototype[:, 0]
+    return np.where(is_warm(past, hour, HOURS_PER_WEEK) & past.live[:, end - 1], nearest, -1)
 
 
-def _lasting(trace: Trace) -> pd.DataFrame:
-    """Trainings 30 hours apart, the last of them a test period before the data ends."""
+def _lasting(policy: PrototypePolicy, trace: Trace, task: Task) -> pd.DataFrame:
+    """Trainings 30 hours apart and of other seeds. The last is a test period before the data ends."""
     fleet, hours = trace.fleet, trace.fleet.live.shape[1]
     last = hours - min(HOURS_PER_WEEK, hours // 4)
-    ends = [end for end in last - APART_HOURS * np.arange(RETRAININGS, -1, -1) if end > hours // 3]
-    labels, rows = [_kinds_at(fleet, end) for end in ends], []
-    for end, before, now in zip(ends[1:], labels, labels[1:], strict=False):
-        both, past, coming = (before >= 0) & (now >= 0), _week(fleet, end - HOURS_PER_WEEK), _week(fleet, end)
-        scored = (now >= 0) & np.isfinite(coming[:, 0])
-        roots = np.sqrt(past[scored])
-        six_means = kinds.nearest_centre(roots, kinds.k_means(roots, 6))
-        ours, theirs = (_explained(coming[scored], each) for each in (now[scored], six_means))
-        rows.append((end, adjusted_rand_score(before[both], now[both]), ours, theirs, ours / theirs))
-    columns = ["hour", "agreement", "explained", "by_six_means", "ratio"]
-    return pd.DataFrame(rows, columns=columns)
+    ends = [end for end in last - APART_HOURS * np.arange(RETRAININGS, -1, -1) if end > hours // 2]
+    labels, rows = [_kinds_at(policy, trace, task, end) for end in ends], []
+    for end, earlier, later in zip(ends[1:], labels, labels[1:], strict=False):
+        coming = _week(fleet, end)
+        for seed, before, now in zip(task.seeds, np.roll(earlier, 1, axis=0), later, strict=True):
+            both, scored = (before >= 0) & (now >= 0), (now >= 0) & np.isfinite(coming[:, 0])
+            agreement = adjusted_rand_score(before[both], now[both])
+            rows.append((end, seed, agreement, _explained(coming[scored], now[scored])))
+    return pd.DataFrame(rows, columns=["hour", "seed", "agreement", "explained"])
 
 
 class KindsJob(SurgeJob):
     def __call__(self, trace: Trace) -> Tables:
-        return {**super().__call__(trace), "lasting": _lasting(trace)}
+        assert isinstance(self.policy, PrototypePolicy)
+        task = dataclasses.replace(task_of(self.site, self.risk), memo=Memo())
+        return {**super().__call__(trace), "lasting": _lasting(self.policy, trace, task)}
 
 
 def cells(run: Run, trace: Trace) -> list[Cell]:
@@ -92,8 +97,9 @@ def report(found: Findings) -> None:
     found.table("hosts", vm.summary(tables), "Calibrated, and at equal risk in hindsight.", vm.FORMATS)
     if "lasting" in tables:
         caption = "Kinds against those of 30 hours before, and next week's variance that they explain."
-        formats = dict.fromkeys(tables["lasting"].columns[2:], ".2f")
-        found.table("kinds", tables["lasting"].drop(columns="policy"), caption, formats)
+        lasting = tables["lasting"].groupby("hour")[["agreement", "explained"]].agg(["mean", "min"])
+        lasting.columns = pd.Index(map("_".join, lasting.columns))
+        found.table("kinds", lasting.reset_index(), caption, dict.fromkeys(lasting.columns, ".2f"))
         caption = "A planted surge; p is against the informed script (Wilcoxon, Holm). No person gave advice."
         formats = vm.FORMATS | {"hot_in_surge": ".1f", "removed": ".0%"}
         found.table("advice", _surge(tables["surge"]), caption, formats)

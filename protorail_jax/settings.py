@@ -152,7 +152,10 @@ class ModelOptions(Options):
         "summary", "Trajectory encoder", choices=("summary", "lstm", "transformer"), own=True
     )
     head: Any = option(
-        "quadratic", "Over prototype distances, or with none", choices=("quadratic", "linear"), own=True
+        None,
+        "A quadratic for each prototype, one for all, or no prototypes",
+        choices=("mixture", "quadratic", "linear"),
+        own=True,
     )
     loss: Any = option(
         None, "Imitation objective", choices=("host", "cross_entropy", "expectile", "quantile"), own=True

@@ -67,7 +67,7 @@ def drawn_params(encoder, slots):
 
 @pytest.fixture(scope="session")
 def model(trace):
-    policy = PrototypePolicy(dataclasses.replace(OURS, rule=FreePrototypes()))  # drawn weights make no kinds
+    policy = PrototypePolicy(dataclasses.replace(OURS, rule=FreePrototypes(), head="quadratic"))  # no kinds
     trainer = policy.trainer(Task())
     alive = ~np.isin(np.arange(trainer.slots), [1, 4])  # as a merge leaves them
     params, alive = jax.tree.map(

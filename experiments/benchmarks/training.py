@@ -15,8 +15,10 @@ from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.inference import of_seed
 from protorail_jax.learning.prototype_policy import PrototypePolicy
+from protorail_jax.learning.prototype_rules import UNVOTED_DIVERSITY
 from protorail_jax.learning.trainer import Trainer, init_seeds, train_until
-from protorail_jax.model.prototypes import WEIGHT_SCALE, Params
+from protorail_jax.model.heads import LEVEL_SCALE, MixtureHead
+from protorail_jax.model.prototypes import Params
 from protorail_jax.policy import Task
 from protorail_jax.settings import ModelOptions, SiteOptions
 from protorail_jax.telemetry.synthetic import synthetic_trace
@@ -36,23 +38,29 @@ class TorchModel(torch.nn.Module):
         layers = [params.encoder["params"][f"Dense_{index}"] for index in (2, 1, 0)]
         self.kernels = torch.nn.ParameterList(_tensor(layer["kernel"].T).contiguous() for layer in layers)
         self.biases = torch.nn.ParameterList(_tensor(layer["bias"]) for layer in layers)
-        # Kinds keep their signatures, and share one learned point.
+        # Kinds have signatures of their own, and share one learned point.
         signatures, points = np.split(params.prototypes[live], [trainer.encoder.kind_size], axis=1)
-        self.signatures, head = _tensor(signatures), (points[0], params.weights[live], params.bias)
         self.read = torch.ones(self.kernels[0].shape[1])
         self.read[list(trainer.encoder.ignored)] = 0
+        head = points[0], signatures, params.weights[live], params.bias
         self.head = torch.nn.ParameterList(map(_tensor, head))
 
     def forward(self, summary: torch.Tensor, signature: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits and squared distances."""
-        hidden, encoder, (point, weights, bias) = summary * self.read, self.trainer.encoder, self.head
+        """Logits, and the squared distances between signatures."""
+        hidden, encoder, (point, centres, weights, bias) = (
+            summary * self.read,
+            self.trainer.encoder,
+            self.head,
+        )
         for kernel, offset, activation in zip(
             self.kernels, self.biases, (torch.relu, torch.relu, torch.tanh), strict=True
         ):
             hidden = activation(functional.linear(hidden, kernel, offset))
-        learned = (encoder.learned_scale * hidden - point).square().sum(dim=-1, keepdim=True)
-        distances = (signature[:, None] - self.signatures).square().sum(dim=-1) + learned
-        return bias - WEIGHT_SCALE * distances @ weights, distances
+        learned, apart = encoder.learned_scale * hidden, (signature[:, None] - centres).square().sum(dim=-1)
+        distances = apart.detach() + (learned - point).square().sum(dim=-1, keepdim=True)
+        own = weights[:, 0] + torch.cat([signature, learned], dim=1) @ weights[:, 1:-1].T
+        shares = (-MixtureHead.sharpness * apart.detach()).softmax(dim=1)
+        return bias + LEVEL_SCALE * (shares * (own - weights[:, -1] * distances)).sum(dim=1), apart
 
     def loss(
         self, observed: tuple[torch.Tensor, ...], target: torch.Tensor, size: torch.Tensor, host: HostLoss
@@ -61,7 +69,7 @@ class TorchModel(torch.nn.Module):
         least, nearest = distances.min(dim=1)
         members = torch.bincount(nearest)
         representative = (least / members[nearest]).sum() / (members > 0).sum()
-        diversity = -functional.pdist(self.signatures).square().mean()
+        diversity = -UNVOTED_DIVERSITY * functional.pdist(self.head[1]).square().mean()
         size = (size / size.mean()).view(-1, host.group_size)
         reserved, used = ((share.view(size.shape) * size).sum(dim=1) for share in (logits.sigmoid(), target))
         overflow = functional.softplus(used - reserved, beta=1 / host.softness)

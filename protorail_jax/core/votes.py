@@ -20,6 +20,11 @@ class Vote(NamedTuple):
     start: float = -math.inf  # hours of the trace
     stop: float = math.inf  # the first hour to which it no longer applies
 
+    @property
+    def is_learnable(self) -> bool:
+        """It is on a kind and has no dates. No feature of a VM holds its name, or the date."""
+        return bool(self.kind) and (self.start, self.stop) == (-math.inf, math.inf)
+
     def in_force(self, hours: Array, period: float) -> Array:
         """[T] for the `period` from each hour. A down-vote needs to touch it, and an up-vote to cover it."""
         if self.vote > 0:

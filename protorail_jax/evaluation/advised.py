@@ -9,15 +9,19 @@ from protorail_jax.core import votes
 from protorail_jax.core.arrays import Array
 from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.learning.inference import explain
-from protorail_jax.learning.prototype_policy import Trained, has_prototypes
+from protorail_jax.learning.prototype_policy import Trained, has_prototypes, learns
 from protorail_jax.policy import Forecast, Policy
 from protorail_jax.simulator.sweep import ClusterHours
 
 
-def votes_on(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray | None:
-    """[S or 1, T, V] the task's votes with those of each seed's dialogue; None if there are none."""
+def votes_on(policy: Policy, state: Any, cluster: ClusterHours, learned: bool = False) -> np.ndarray | None:
+    """[S or 1, T, V] the task's votes with those of each seed's dialogue; None if there are none.
+
+    Votes that the policy has `learned` are in its rates already. Only scenarios from history need them too.
+    """
     (policy, state), fleet, hours, task = unwrapped(policy, state), cluster.fleet, cluster.hours, cluster.task
     by_seed = [task.advice + own for own in (isinstance(state, Trained) and state.advice) or ((),)]
+    by_seed = [tuple(vote for vote in own if learned or not learns(policy, vote)) for own in by_seed]
     if not any(by_seed) or isinstance(policy, FixedRate):  # the operator's present ratio takes no advice
         return None
     kinds: list[dict[str, np.ndarray]] = [{} for _ in by_seed]

@@ -89,7 +89,7 @@ def _left_out(entry: Entry, forecast: Forecast, cluster: ClusterHours) -> np.nda
 def beliefs_in_force(policy: Policy, state: Any, cluster: ClusterHours) -> Beliefs:
     """The policy's beliefs, with the votes."""
     beliefs = policy.beliefs(state, cluster.fleet, cluster.hours, cluster.task)
-    tally = votes_on(policy, state, cluster)
+    tally = votes_on(policy, state, cluster, learned=True)
     return beliefs if tally is None else beliefs._replace(extra=extra_share(tally))
 
 

@@ -87,7 +87,7 @@ def _default(field: dataclasses.Field) -> Any:
 
 
 _RENAMED = {"Spoilt": "WithBadLabels", "_AdversarialPolicy": "PrototypePolicy", "PlainTrainer": "Trainer"}
-_CODE_CHANGES = {"Trainer": {"head", "rule"}, "Recipe": {"rule"}}  # new fields whose values the package sets
+_CODE_CHANGES = dict.fromkeys(["Trainer", "Recipe"], frozenset(["head", "rule"]))  # the package sets them
 _DROPPED = {"class", "kinds", "gate_weighs"}  # the last two became the prototype rule
 
 
@@ -99,11 +99,13 @@ def is_same_job(saved: Any, now: Any) -> bool:
         return saved == now
     if str(saved.get("class")).endswith("vm_learners.Cloning"):
         saved = saved["twin"] | {"options": saved["twin"]["options"] | {"head": "linear"}}
+    if saved.get("head") == "quadratic" and now.get("head", "") is None:  # the flag's default before 0.3.0
+        saved = saved | {"head": None}
     names = [str(each.get("class")).rpartition(".")[2] for each in (saved, now)]
     if isinstance(saved.get("call"), str) and isinstance(now.get("call"), str):
         same_name = saved["call"].rpartition(".")[2] == now["call"].rpartition(".")[2]
         return same_name and is_same_job(saved["holds"], now["holds"])
-    added = now.keys() - saved.keys() - _CODE_CHANGES.get(names[1], set())
+    added = now.keys() - saved.keys() - _CODE_CHANGES.get(names[1], frozenset())
     return (
         _RENAMED.get(names[0], names[0]) == names[1]
         and added <= getattr(now, "unset", frozenset())

@@ -86,16 +86,16 @@ class Query(NamedTuple):
     cards: Mapping[int, PrototypeCard]  # of every live slot
     slots: int  # K, live or not
     short: float  # share of all examples whose action lies on the risky side of the expert's
-    kinds: bool = False  # prototypes are fixed kinds, and votes act on rates at once
+    kinds: bool = False  # prototypes are named kinds, and a vote on a VM changes its rate after the model
     advised: frozenset[str] = frozenset()  # names of kinds that standing advice needs, so they must stay
-    votes_scale_use: bool = False  # a vote scales the entity's use in the loss, and not its weight
+    gates_move_rates: bool = False  # training learns a higher rate from a bad vote, and not just a closer fit
     entities: Mapping[str, int] = {}  # by id, in the fleet's order; -1 for a VM that is not trained on
     profiles: np.ndarray = np.zeros((0, 0))  # [E, P] of every entity
     trial: Trial | None = None  # None without held-out data
 
 
 class PrototypeVote(NamedTuple):
-    """A vote on a prototype. It scales its part of Eq. 2 and 4, and with kinds its VMs' rates."""
+    """A vote on a prototype. It scales its part of Eq. 2 and 4, and a kind learns it as a rate."""
 
     slot: int
     value: int  # +1 good, 0 no opinion, -1 bad
@@ -110,7 +110,7 @@ class PairVote(NamedTuple):
 
 
 class ActionVote(NamedTuple):
-    """A vote on an entity that the query shows. It scales its imitation loss, and with kinds its rate."""
+    """A vote on an entity that the query shows. It gates its imitation, or with kinds changes its rate."""
 
     position: int  # in the query's actions
     value: int  # as in PrototypeVote

@@ -20,20 +20,27 @@ ESTIMATE = "an estimate on held-out hours, before calibration adds a margin"
 
 def _votes(query: Query) -> dict[type, tuple[str, str]]:
     """What a bad vote and a good one do, by what is voted on."""
-    if query.kinds:
-        more, less = "63% of its size more", "47% of its rate"
-        return {
-            PrototypeVote: (f"each of its VMs reserves {more}", f"each of its VMs reserves {less}"),
-            PairVote: ("nothing changes, since training does not move kinds",) * 2,
-            ActionVote: (f"the VM reserves {more}", f"the VM reserves {less}"),
-        }
-    scaled = "its use counts more, so it and VMs like it reserve more", "they reserve less"
-    weighed = "the model fits the VM more closely, which adds no margin", "it fits the VM less closely"
-    return {
+    more, less = "63% of its size more", "47% of its rate"
+    effects = {
         PrototypeVote: ("it is pulled harder to its members", "it is pulled less"),
         PairVote: ("the two are pushed apart harder", "they are pushed less"),
-        ActionVote: scaled if query.votes_scale_use else weighed,
+        ActionVote: (
+            "the model fits the VM more closely, which adds no margin",
+            "it fits the VM less closely",
+        ),
     }
+    if query.gates_move_rates:
+        effects[ActionVote] = "the model learns to reserve more for it and VMs like it", "they reserve less"
+    if query.kinds:
+        effects[ActionVote] = f"the VM reserves {more}, added after the model", f"the VM reserves {less}"
+        effects[PrototypeVote] = (
+            "the model learns to reserve up to twice as much for this kind, also for VMs that join it later",
+            "it learns to reserve down to half as much",
+        )
+    if query.kinds and not query.gates_move_rates:  # an earlier release's log is being continued
+        effects[PrototypeVote] = f"each of its VMs reserves {more}", f"each of its VMs reserves {less}"
+        effects[PairVote] = ("nothing changes, since training does not move these kinds",) * 2
+    return effects
 
 
 def vote_help(query: Query, kind: type) -> str:

@@ -12,7 +12,7 @@ from protorail_jax.core import files
 from protorail_jax.core.errors import InputError
 
 FILE_NAME = "feedback.jsonl"
-FORMAT_VERSION = 2  # 1 had no undo and no vote on a VM by its id, and its model had no kinds
+FORMAT_VERSION = 3  # 2 was of a model with fixed kinds. 1 had no kinds, no undo and no vote on a VM by its id
 _FIELDS = {
     "policy": str,
     "fold": int,
@@ -42,7 +42,7 @@ def _checked(entry: Any, place: str) -> Line:
     remedy = f"give --feedback a {FILE_NAME} that protorail wrote"
     if not isinstance(entry, dict) or "format_version" not in entry:
         raise InputError(f"{place} is not a logged query; {remedy}.")
-    if entry["format_version"] not in (1, FORMAT_VERSION):
+    if entry["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{place} has format_version {entry['format_version']!r}; upgrade protorail.")
     for field, kind in _FIELDS.items():
         if not isinstance(entry.get(field), kind):

@@ -21,7 +21,7 @@ from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.inference import of_seed
 from protorail_jax.learning.losses import Gates
 from protorail_jax.learning.trainer import Trainer, TrainState, train_until
-from protorail_jax.model.heads import QUADRATIC
+from protorail_jax.model.heads import AdditiveHead
 from protorail_jax.settings import QueryOptions
 
 TreeT = TypeVar("TreeT")
@@ -90,7 +90,11 @@ class _Training:
         return Answered(of_seed(self.unanswered[step], index), votes, {})
 
     def put(self, index: int, dialogue: DialogueState, state: TrainState) -> None:
-        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), gates_of(dialogue.votes))
+        """Sets one seed's dialogue and state, and its gates from the dialogue's votes."""
+        votes = dialogue.votes
+        if self.context.kinds and self.subject.gates_move_rates:
+            votes = votes._replace(action=0 * votes.action)  # they act after the model, and must count once
+        gates = jax.tree.map(np.multiply, of_seed(self.first_gates, index), gates_of(votes))
         self.dialogues[index] = dialogue
         self.states, self.gates = _with_seed(self.states, index, state), _with_seed(self.gates, index, gates)
 
@@ -169,8 +173,8 @@ def train_with_feedback(
     Returns:
         The trained `states` and `gates`, each seed's `votes` and prototype `names`, and the `exchanges`.
     """
-    if trainer.head != QUADRATIC:
-        raise InputError("Feedback merges and splits the quadratic head's weights; leave out --head.")
+    if not isinstance(trainer.head, AdditiveHead):
+        raise InputError("Feedback merges and splits the quadratic or the mixture head; leave out --head.")
     subject = Subject(trainer, examples, sample_of(examples, phase), context)
     votes = no_votes(trainer.slots, examples.size.shape[1])
     first_query = max(round(options.query_after * trainer.steps), 1)

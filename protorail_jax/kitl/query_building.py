@@ -59,6 +59,7 @@ class Context(NamedTuple):
     entities: Mapping[str, int] = {}  # as in Query
     standing: Numeric = 0.0  # [E] the votes of standing advice, which act on the actions
     advised: frozenset[str] = frozenset()  # as in Query
+    kinds: bool = False  # as in Query
     names: Sequence[Mapping[int, str]] = ()  # that each seed's prototypes start with
     # Gives a seed's next query from a log that is being replayed, in place of a newly chosen one.
     logged: Callable[[int], Items | None] = lambda seed: None
@@ -75,13 +76,20 @@ class Subject:
     sample: Sample
     context: Context
 
+    @property
+    def gates_move_rates(self) -> bool:
+        """As in Query."""
+        rule = self.trainer.rule
+        return rule.learns_votes if rule.tells_kinds else isinstance(self.trainer.objective, HostLoss)
+
     def survey(self, answered: Answered, examples: Examples, sample: Sample) -> Survey:
         """Measures the model on `sample`, with the votes that change actions directly applied."""
         state, given = answered.state, answered.votes
         measured = survey.survey_of(self.trainer, state.params, state.alive, examples, sample)
         tally = np.broadcast_to(self.context.standing, given.action.shape)[measured.entity]
-        if self.trainer.rule.tells_kinds:
-            tally = tally + given.action[measured.entity] + given.prototype[measured.prototype]
+        if self.context.kinds:
+            on_kinds = 0 if self.gates_move_rates else given.prototype[measured.prototype]
+            tally = tally + given.action[measured.entity] + on_kinds
         action = np.minimum(sum(votes.applied(0.0, measured.action, tally)), 1)
         return measured._replace(action=action, shortfall=measured.shortfall + measured.action - action)
 
@@ -131,9 +139,9 @@ class Subject:
             cards={slot: card._replace(name=answered.names.get(slot, "")) for slot, card in cards.items()},
             slots=len(answered.state.alive),
             short=float(np.mean(measured.shortfall > 0)),
-            kinds=self.trainer.rule.tells_kinds,
+            kinds=self.context.kinds,
             advised=self.context.advised,
-            votes_scale_use=isinstance(self.trainer.objective, HostLoss),
+            gates_move_rates=self.gates_move_rates,
             entities=self.context.entities,
             profiles=self.sample.profiles,
         )

@@ -1,6 +1,6 @@
 """Merges and splits of one seed's prototypes (§3.5.2), under any prototype rule."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from protorail_jax.kitl.gates import Answered
 from protorail_jax.learning import kinds
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.trainer import Trainer, TrainState
-from protorail_jax.model.heads import WEIGHT_SCALE
+from protorail_jax.model.heads import AdditiveHead
 from protorail_jax.model.prototypes import Params
 
 _RIDGE = 1e-2  # keeps the head's correction small where prototypes nearly coincide
@@ -31,12 +31,13 @@ def _nearest(embeddings: np.ndarray, state: TrainState) -> np.ndarray:
     return np.where(state.alive, _distances(embeddings, state), np.inf).argmin(axis=1)
 
 
-def _inheriting(answered: Answered, slot: int, parents: list[int], weights: np.ndarray) -> Answered:
-    """`slot` becomes live, with the mean place of its `parents`, the sum of their votes, and head `weights`.
+def _inheriting(answered: Answered, slot: int, parents: list[int], head: AdditiveHead) -> Answered:
+    """`slot` becomes live, with the mean place of its `parents`, the sum of their votes, and their weights.
 
     It gets the mean of their Adam moments too, so that its first steps have a sane size.
     """
     state, votes = answered.state, answered.votes
+    weights = head.inherited(state.params.weights[parents])
 
     def inherit(own: Any) -> Any:
         if not isinstance(own, Params):
@@ -53,39 +54,30 @@ def _inheriting(answered: Answered, slot: int, parents: list[int], weights: np.n
     return answered._replace(state=state, votes=votes)
 
 
-def _merged(answered: Answered, kept: int, gone: int) -> Answered:
+def _merged(answered: Answered, kept: int, gone: int, head: AdditiveHead) -> Answered:
     """The lower slot takes both, and the other is emptied."""
-    weights = answered.state.params.weights[[kept, gone]].sum(axis=0)
-    state, votes, names, regrouped = _inheriting(answered, kept, [kept, gone], weights)
+    state, votes, names, regrouped = _inheriting(answered, kept, [kept, gone], head)
     alive = _with(state.alive, gone, False)
     votes = votes._replace(prototype=votes.prototype * alive, pair=votes.pair * np.outer(alive, alive))
     names = {kept if slot == gone else slot: names[slot] for slot in sorted(names, reverse=True)}
     return Answered(state._replace(alive=alive), votes, dict(sorted(names.items())), regrouped)
 
 
-def _split(answered: Answered, slot: int, new: int, trainer: Trainer, members: np.ndarray) -> Answered:
-    """The `new` prototype has its parent's votes. It weighs 0, so no action changes."""
-    answered = _inheriting(answered, new, [slot], np.zeros(()))
-    points = answered.state.params.prototypes
-    halves = trainer.rule.halves(points[slot], members)
-    return answered._replace(state=answered.state.with_prototypes(_with(points, [slot, new], halves)))
+def _keeping_rates(
+    state: TrainState, before: TrainState, head: AdditiveHead, points: np.ndarray
+) -> TrainState:
+    """Corrects the head by least squares, so that its logits on [N, M] `points` stay near those `before`."""
+    weights, distances = state.params.weights, _distances(points, state)
+    then = head.logits(before.params.weights, points, _distances(points, before), before.alive)
+    lost = then - head.logits(weights, points, distances, state.alive)
+    # The terms are linear in the weights, so unit weights give the inputs of the regression.
+    units = np.eye(weights[0].size).reshape(-1, 1, *weights.shape[1:]).repeat(len(weights), axis=1)
+    inputs = np.stack([head.contributions(unit, points, distances, state.alive) for unit in units], axis=-1)
+    from sklearn.linear_model import Ridge  # slow to import, and few commands need it
 
-
-def _keeping_the_policy(state: TrainState, before: TrainState, embeddings: np.ndarray) -> TrainState:
-    """Corrects the head by least squares, so that its logits stay as near as they can to those `before`."""
-
-    def similarities(of: TrainState) -> np.ndarray:
-        return -WEIGHT_SCALE * _distances(embeddings, of) * of.alive
-
-    inputs = similarities(state)
-    lost = similarities(before) @ before.params.weights - inputs @ state.params.weights
-    centred = inputs - inputs.mean(axis=0)
-    covariance = centred.T @ centred / len(lost) + _RIDGE * np.eye(inputs.shape[1])
-    correction = np.linalg.solve(covariance, centred.T @ lost / len(lost))
-    params = state.params._replace(
-        weights=(state.params.weights + correction).astype(np.float32),
-        bias=np.asarray(state.params.bias + (lost - inputs @ correction).mean(), np.float32),
-    )
+    fit = Ridge(_RIDGE * len(lost), solver="cholesky").fit(inputs.reshape(len(lost), -1), lost)
+    weights, bias = weights + fit.coef_.reshape(weights.shape), state.params.bias + fit.intercept_
+    params = state.params._replace(weights=weights.astype(np.float32), bias=np.asarray(bias, np.float32))
     return state._replace(params=params)
 
 
@@ -98,19 +90,23 @@ def regroup(
     other VMs loses its name and its votes.
     """
     before, was = answered.state, _nearest(embeddings, answered.state)
+    head = cast(AdditiveHead, trainer.head)
     origin = np.arange(len(before.alive))  # of each slot's members, as the command means it
     if isinstance(command, Merge):
         origin[max(command)] = min(command)
-        answered = _merged(answered, *sorted(command))
+        answered = _merged(answered, min(command), max(command), head)
     else:
         new, members = int(np.argmin(before.alive)), embeddings[was == command.slot]
         origin[new] = command.slot
         if not len(members):  # the nearest example stands in
             members = embeddings[[_distances(embeddings, before)[:, command.slot].argmin()]]
-        answered = _split(answered, command.slot, new, trainer, members)
+        halves = trainer.rule.halves(before.params.prototypes[command.slot], members)
+        answered = _inheriting(answered, new, [command.slot], head)
+        points = _with(before.params.prototypes, [command.slot, new], halves)
+        answered = answered._replace(state=answered.state.with_prototypes(points))
     state, votes, names, regrouped = answered
     state = state.with_prototypes(trainer.rule.settled(state.params.prototypes, state.alive, examples))
-    state = _keeping_the_policy(state, before, embeddings)
+    state = _keeping_rates(state, before, head, embeddings)
     if trainer.rule.tells_kinds:
         now = _nearest(embeddings, state)
         moved = origin[now] != origin[was]

@@ -19,8 +19,10 @@ from protorail_jax.kitl.dialogue import ActionVote, Labels, PairVote, PrototypeV
 from protorail_jax.kitl.log import Line
 from protorail_jax.kitl.query_building import Items
 from protorail_jax.learning.examples import Examples
+from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.prototype_policy import PrototypePolicy
-from protorail_jax.learning.prototype_rules import FreePrototypes
+from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes, UsageGates
+from protorail_jax.policy import Task
 from protorail_jax.settings import QueryOptions
 from protorail_jax.telemetry.trace import Trace
 
@@ -48,11 +50,18 @@ def not_undone(lines: Iterable[Line]) -> list[Line]:
 
 
 def as_logged(name: str, policy: PrototypePolicy, lines: list[Line]) -> PrototypePolicy:
-    """Under the recipe that the log was made with. That of a released log has no kinds."""
-    logged = [line.entry["settings"].get("kinds", False) for line in lines if line.entry["policy"] == name]
-    if all(logged) or policy.kept_kinds:
+    """Under the recipe that the log was made with. Before format 3, kinds were fixed, or there were none."""
+    earlier = [
+        line.entry for line in lines if line.entry["policy"] == name and line.entry["format_version"] < 3
+    ]
+    if not earlier:
         return policy
-    return dataclasses.replace(policy, recipe=dataclasses.replace(policy.recipe, rule=FreePrototypes()))
+    rule: FreePrototypes = FreePrototypes()
+    if policy.kept_kinds or earlier[0]["settings"].get("kinds"):
+        rule = FixedKinds()
+    elif isinstance(policy.objective_for(Task()), HostLoss):
+        rule = UsageGates()
+    return dataclasses.replace(policy, recipe=dataclasses.replace(policy.recipe, rule=rule, head="quadratic"))
 
 
 def settings_of(policy: PrototypePolicy, queries: QueryOptions) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def held_out_of(fresh: Trained, past: Fleet, task: Task) -> HeldOut | None:
 
 
 def _standing(fresh: Trained, examples: Examples, past: Fleet, task: Task) -> np.ndarray:
-    """[E] each VM's votes in the task's advice, averaged over the training hours."""
+    """[E] each VM's votes in the task's advice that are not learned, averaged over the training hours."""
     masks = {}
     if names := fresh.names[0]:  # all seeds start with the same kinds
         entities, points = kinds.latest(examples)
@@ -47,7 +47,8 @@ def _standing(fresh: Trained, examples: Examples, past: Fleet, task: Task) -> np
         kind = np.full(len(fresh.vms), -1)
         kind[entities] = kinds.nearest_centre(points, np.asarray(centres))
         masks = {name: kind == index for index, name in enumerate(names.values())}
-    return tally(task.advice, fresh.vms, vm_examples.training_hours(past), kinds=masks).mean(axis=0)
+    outside = [vote for vote in task.advice if not (vote.is_learnable and fresh.trainer.rule.learns_votes)]
+    return tally(outside, fresh.vms, vm_examples.training_hours(past), kinds=masks).mean(axis=0)
 
 
 def _votes_of(coached: Coached, index: int, seed: int, vms: np.ndarray, on_kinds: bool) -> tuple[Vote, ...]:
@@ -78,6 +79,7 @@ class VmCoach:
         context = context._replace(
             held_out=held_out_of(fresh, past, task),
             names=fresh.names,
+            kinds=fresh.trainer.rule.tells_kinds,
             standing=_standing(fresh, examples, past, task),
             advised=frozenset(vote.kind for vote in task.advice if vote.kind),
         )
@@ -94,8 +96,7 @@ class VmCoach:
             record=task.record,
             context=context,
         )
-        on_kinds = fresh.trainer.rule.tells_kinds
-        votes = tuple(_votes_of(coached, *own, fresh.vms, on_kinds) for own in enumerate(task.seeds))
+        votes = tuple(_votes_of(coached, *own, fresh.vms, context.kinds) for own in enumerate(task.seeds))
         trained = fresh._replace(states=coached.states, gates=coached.gates, names=coached.names, votes=votes)
         return trained, coached.exchanges
 

@@ -13,6 +13,7 @@ from protorail_jax.learning.losses import (
 )
 from protorail_jax.learning.objectives import CrossEntropy, Expectile, Objective, Quantile
 from protorail_jax.learning.prototype_policy import OURS, PAPER, PrototypePolicy
+from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes, LearnedKinds
 from protorail_jax.learning.trainer import Trainer, TrainState, full_loss, gated_loss, init_seeds
 from protorail_jax.learning.vm_examples import examples_of
 
@@ -24,8 +25,11 @@ __all__ = [
     "CrossEntropy",
     "Examples",
     "Expectile",
+    "FixedKinds",
+    "FreePrototypes",
     "Gates",
     "HostLoss",
+    "LearnedKinds",
     "Objective",
     "PrototypePolicy",
     "Quantile",

@@ -73,13 +73,15 @@ class HostLoss(Objective):
         return batch._replace(observation=batch.observation._replace(summary=summary), target=target)
 
     def loss(self, state: Any, logits: Array, batch: Batch, gate: Array) -> Array:
-        """A VM's gate multiplies its usage."""
+        """A VM's logit is scored less the log of its gate, so the model learns that many times the odds.
+
+        A gate on the usage would raise the whole group's overflow, and with it every other VM's rate.
+        """
         chex.assert_equal_shape([logits, batch.target, gate])
         size = (batch.size / batch.size.mean()).reshape(-1, self.group_size)
-        reserved = (jax.nn.sigmoid(logits).reshape(size.shape) * size).sum(axis=1)
-        used = ((gate * batch.target).reshape(size.shape) * size).sum(axis=1)
+        reserved = (jax.nn.sigmoid(logits - jnp.log(gate)).reshape(size.shape) * size).sum(axis=1)
+        used = (batch.target.reshape(size.shape) * size).sum(axis=1)
         if batch.slots is not None:  # peaks within an hour need not coincide
-            by_slot = (gate[:, None] * batch.slots).reshape(*size.shape, -1)
-            used = (by_slot * size[..., None]).sum(axis=1).max(axis=1)
+            used = (batch.slots.reshape(*size.shape, -1) * size[..., None]).sum(axis=1).max(axis=1)
         overflow = self.softness * jax.nn.softplus((used - reserved) / self.softness)
         return (reserved + self.price * overflow).sum() / size.size

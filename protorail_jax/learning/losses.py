@@ -13,9 +13,9 @@ from protorail_jax.model.prototypes import check_alive, nearest, squared_distanc
 class Gates(NamedTuple):
     """The factors Φ by which feedback scales parts of the loss (Eq. 11). All ones means no feedback."""
 
-    prototype: Array  # [K] on Eq. 2 and 4
+    prototype: Array  # [K] on Eq. 2 and 4, and under LearnedKinds on the odds of its members' rates
     pair: Array  # [K, K] on Eq. 3; read above the diagonal
-    action: Array  # [E] on each entity's imitation loss
+    action: Array  # [E] on each entity's imitation loss, or under LearnedKinds or HostLoss on its odds
 
 
 class Terms(NamedTuple):

@@ -14,14 +14,14 @@ from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.history import History, Present
 from protorail_jax.core.memo import Memo
-from protorail_jax.core.votes import Vote
+from protorail_jax.core.votes import Vote, gate
 from protorail_jax.learning import kinds, objectives, vm_examples
 from protorail_jax.learning.beliefs import beliefs_of
 from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.inference import explained_hours
 from protorail_jax.learning.losses import Gates, Terms
-from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes
+from protorail_jax.learning.prototype_rules import FreePrototypes, LearnedKinds
 from protorail_jax.learning.trainer import Trainer, TrainState, init_seeds, train_until
 from protorail_jax.model import features
 from protorail_jax.model.encoders import ENCODERS, Encoder
@@ -69,6 +69,7 @@ class Recipe:
     refit_share: float = 0.0  # of the steps, repeated after calibration with its hours included
     reads_hour_marks: bool = True  # whether the encoder sees `features.HOUR_MARKS`
     rule: FreePrototypes = FreePrototypes()  # noqa: RUF009 (it is frozen)
+    head: Any = "quadratic"  # a name, or a Head
 
 
 PAPER = Recipe("cross_entropy", steps=300, batch_size=128, learning_rate=0.01, w1=0.1, w2=0.01, w3=0.1)
@@ -84,7 +85,8 @@ OURS = Recipe(
     weight_decay=0.1,
     refit_share=0.5,
     reads_hour_marks=False,
-    rule=FixedKinds(),
+    rule=LearnedKinds(),
+    head="mixture",
 )
 
 
@@ -119,7 +121,7 @@ class PrototypePolicy(Policy):
 
     @property
     def head(self) -> Head:
-        return own_files.chosen(self.options.head, HEADS, Head, "head")
+        return own_files.chosen(self.resolved.head, HEADS, Head, "head")
 
     @property
     def rule(self) -> FreePrototypes:
@@ -193,7 +195,7 @@ class PrototypePolicy(Policy):
         )
 
     def _with_kinds(self, trained: Trained, examples: Examples) -> Trained:
-        """Puts the prototypes on the fleet's kinds of workload, which are the same for every seed."""
+        """Starts every seed's prototypes on the kept kinds of workload, or on those that k-means finds."""
         if not self.rule.tells_kinds:
             return trained
         centres, names = self.kept_kinds or kinds.find(examples, self.options.prototypes)
@@ -208,27 +210,37 @@ class PrototypePolicy(Policy):
         states, gates = init_seeds(trainer, task.seeds, examples)
         fresh = Trained(trainer, states, gates, vm_examples.training_vms(past), tuple({} for _ in task.seeds))
         fresh = self._with_kinds(fresh, examples)
-        return _converged(
-            self.coach(fresh, examples, past, task) if self.coach else _trained(fresh, examples, task)
-        )
+        # Down-votes wait for the refit. Calibration would make up for them by lowering every other rate.
+        waits = self._refit_steps > 0
+        if not self.coach:
+            return _trained(_with_votes(fresh, task, down_too=not waits), examples, task)
+        coached = _converged(self.coach(_with_votes(fresh, task), examples, past, task))
+        if waits and trainer.rule.learns_votes and (np.asarray(coached.gates.prototype) > 1).any():
+            return _trained(self._rewound(_with_votes(coached, task, down_too=False)), examples, task)
+        return coached
+
+    @property
+    def _refit_steps(self) -> int:
+        return round(self.resolved.refit_share * self.resolved.steps)
+
+    def _rewound(self, trained: Trained) -> Trained:
+        """Set back, so that training goes through the end of its schedule again."""
+        step = np.full(len(trained.names), trained.trainer.steps - self._refit_steps, np.int32)
+        return trained._replace(states=trained.states._replace(step=step))
 
     def refit(self, state: Trained, past: Fleet, task: Task) -> Trained:
-        """Goes on training on the longer past, through the end of the schedule again. Advice still holds."""
-        trainer, vms, seeds = state.trainer, vm_examples.training_vms(past), len(state.names)
-        steps = round(self.resolved.refit_share * trainer.steps)
-        if not steps:
+        """Goes on training on the longer past, now with all the votes."""
+        if not self._refit_steps:
             return state
-        action, examples = np.ones((seeds, len(past.live)), np.float32), self.examples(past, task)
+        vms, examples, rule = vm_examples.training_vms(past), self.examples(past, task), state.trainer.rule
+        action = np.ones((len(state.names), len(past.live)), np.float32)
         action[:, state.vms] = state.gates.action
-        states = state.states._replace(step=np.full(seeds, trainer.steps - steps, np.int32))
-        state = state._replace(states=states, gates=state.gates._replace(action=action[:, vms]), vms=vms)
-        if not self.coach:
-            state = self._with_kinds(state, examples)
-        elif not self.kept_kinds:  # the dialogue's merges, splits and names hold
-            by_seed = zip(np.asarray(states.params.prototypes), np.asarray(states.alive), strict=True)
-            settled = np.stack([trainer.rule.settled(*own, examples) for own in by_seed])
-            state = state._replace(states=states.with_prototypes(settled))
-        return _converged(_trained(state, examples, task))
+        state = self._rewound(state)._replace(gates=state.gates._replace(action=action[:, vms]), vms=vms)
+        if not (rule.learns_votes or self.kept_kinds):  # training does not move fixed kinds to the new data
+            points, alive = jax.device_get((state.states.params.prototypes, state.states.alive))
+            settled = np.stack([rule.settled(*own, examples) for own in zip(points, alive, strict=True)])
+            state = state._replace(states=state.states.with_prototypes(settled))
+        return _trained(_with_votes(state, task), examples, task)
 
     def parameters(self, state: Trained) -> dict[str, Tree]:
         return {**state.states.params._asdict(), "alive": state.states.alive}
@@ -263,10 +275,28 @@ def tells_kinds(policy: Policy) -> TypeGuard[PrototypePolicy]:
     return isinstance(policy, PrototypePolicy) and policy.rule.tells_kinds
 
 
+def learns(policy: Policy, vote: Vote) -> bool:
+    """Whether the policy's network holds this vote, which must then not be applied to its rates again."""
+    return tells_kinds(policy) and policy.rule.learns_votes and vote.is_learnable
+
+
+def _with_votes(trained: Trained, task: Task, down_too: bool = True) -> Trained:
+    """With a gate on each kind, from the task's advice and the seed's dialogue; `down_too` or only up."""
+    if not trained.trainer.rule.learns_votes:
+        return trained
+    tally = np.zeros(trained.gates.prototype.shape)
+    for seed, names in enumerate(trained.names):
+        given = task.advice + (trained.votes[seed] if trained.votes else ())
+        for slot, name in names.items():
+            tally[seed, slot] = sum(vote.vote for vote in given if vote.is_learnable and vote.kind == name)
+    gates = trained.gates._replace(prototype=jax.device_put(gate(tally if down_too else tally.clip(0))))
+    return trained._replace(gates=gates)
+
+
 def _trained(start: Trained, examples: Examples, task: Task) -> Trained:
     trainer, states, gates = start[:3]
     states = train_until(trainer, states, gates, trainer.steps, examples, task.progress, task.record)
-    return start._replace(states=states)
+    return _converged(start._replace(states=states))
 
 
 def _converged(trained: Trained) -> Trained:

@@ -4,17 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from protorail_jax.core.arrays import Array
-from protorail_jax.learning import kinds
+from protorail_jax.learning import kinds, losses
 from protorail_jax.learning.examples import Batch, Examples
 from protorail_jax.learning.losses import Gates
 from protorail_jax.model import features, signature
-from protorail_jax.model.prototypes import Outputs
+from protorail_jax.model.prototypes import Outputs, squared_distances
 
 _MOST_POINTS = 2000  # for the 2-means of a split
+# Of Eq. 3's weight, for two kinds with no bad vote. More pushes the outer kinds off their members.
+UNVOTED_DIVERSITY = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class FreePrototypes:
     """
 
     tells_kinds: ClassVar[bool] = False  # whether a VM stays with its prototype, so that advice can name it
+    learns_votes: ClassVar[bool] = False  # whether training turns a vote on a kind into its rates
     encoder_fields: ClassVar[Mapping[str, Any]] = {"anchors": features.ANCHORS}
 
     def place(self, points: Array) -> Array:
@@ -34,6 +38,18 @@ class FreePrototypes:
     def at_start(self, embeddings: Array) -> Array:
         """The first prototypes, from the embeddings of K examples."""
         return embeddings
+
+    def for_imitation(self, prototypes: Array) -> Array:
+        """The prototypes as the head gets them, with no gradient where imitation must not move them."""
+        return prototypes
+
+    def terms(self, prototypes: Array, alive: Array, outputs: Outputs, gates: Gates) -> tuple[Array, ...]:
+        """Eq. 2 to 4 on the batch that gave `outputs`, each under its `gates`."""
+        return (
+            losses.representative(outputs.distances, alive, gates.prototype),
+            losses.diversity(prototypes, alive, gates.pair),
+            losses.interpretable(outputs.distances, alive, gates.prototype),
+        )
 
     def gradient(self, gradient: Array, live: int) -> Array:
         """What the optimiser gets of the prototypes' gradient, when `live` slots were in use at the start."""
@@ -57,14 +73,14 @@ class FreePrototypes:
 
 
 @dataclasses.dataclass(frozen=True)
-class FixedKinds(FreePrototypes):
-    """Prototypes are kinds of workload, and stay where they start. A gate only weighs its VM.
+class LearnedKinds(FreePrototypes):
+    """Prototypes are kinds of workload, which Eq. 2 to 4 train. A gate on a kind or a VM moves its rates.
 
     They differ in their signature alone, so the current load cannot change which is nearest. In the learned
     dimensions they share one point.
     """
 
-    tells_kinds = True
+    tells_kinds = learns_votes = True
     encoder_fields: ClassVar[Mapping[str, Any]] = {"kind_size": signature.SIZE}
 
     def place(self, points: Array) -> Array:
@@ -77,14 +93,28 @@ class FixedKinds(FreePrototypes):
     def at_start(self, embeddings: Array) -> Array:
         return self._joined(embeddings, jnp.zeros_like(embeddings))
 
+    def for_imitation(self, prototypes: Array) -> Array:
+        """Imitation would drag a kind to wherever it helps the rates, and elsewhere for each seed."""
+        return self._joined(jax.lax.stop_gradient(prototypes), prototypes)
+
+    def terms(self, prototypes: Array, alive: Array, outputs: Outputs, gates: Gates) -> tuple[Array, ...]:
+        """On signatures alone. A kind with no member in the batch rests, or Eq. 4 would take it to others."""
+        has_members = (outputs.prototype == jnp.arange(len(alive))[:, None]).any(axis=1, keepdims=True)
+        centres = self.place(jnp.where(has_members, prototypes, jax.lax.stop_gradient(prototypes)))
+        outputs = outputs._replace(distances=squared_distances(self.place(outputs.embedding), centres))
+        gates = gates._replace(pair=UNVOTED_DIVERSITY * gates.pair + jax.nn.relu(gates.pair - 1))
+        return super().terms(centres, alive, outputs, gates)
+
     def gradient(self, gradient: Array, live: int) -> Array:
-        return self._joined(0 * gradient, gradient.sum(axis=0) / live)
+        return self._joined(gradient, gradient.sum(axis=0) / live)
 
     def constrained(self, prototypes: Array) -> Array:
         return super().constrained(self._joined(prototypes, prototypes[:1]))
 
     def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
-        return outputs.logit, batch._replace(size=gates.action * batch.size), jnp.ones_like(gates.action)
+        """The objective scores the logit less log Φ, so under any loss the model learns Φ times the odds."""
+        gate = gates.action * jnp.asarray(gates.prototype)[outputs.prototype]
+        return outputs.logit - jnp.log(gate), batch, jnp.ones_like(gate)
 
     def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """The centres of a 2-means. The old prototype takes the larger half."""
@@ -98,3 +128,29 @@ class FixedKinds(FreePrototypes):
         moved = np.array(prototypes)
         moved[alive, : signature.SIZE] = kinds.settled(moved[alive, : signature.SIZE], examples)
         return moved
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedKinds(LearnedKinds):
+    """Kinds that stay where they start, as in checkpoints of format 4 and logs of format 2.
+
+    A gate only weighs its VM, so votes on kinds are applied after the model.
+    """
+
+    learns_votes = False
+
+    def terms(self, prototypes: Array, alive: Array, outputs: Outputs, gates: Gates) -> tuple[Array, ...]:
+        return FreePrototypes.terms(self, self.for_imitation(prototypes), alive, outputs, gates)
+
+    def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
+        return outputs.logit, batch._replace(size=gates.action * batch.size), jnp.ones_like(gates.action)
+
+
+@dataclasses.dataclass(frozen=True)
+class UsageGates(FreePrototypes):
+    """A gate multiplies its VM's usage. It replays logs of formats 1 and 2 that used the host-level loss."""
+
+    def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
+        slots = None if batch.slots is None else gates.action[:, None] * batch.slots
+        scaled = batch._replace(target=gates.action * batch.target, slots=slots)
+        return outputs.logit, scaled, jnp.ones_like(gates.action)

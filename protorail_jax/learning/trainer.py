@@ -29,7 +29,7 @@ from protorail_jax.learning import losses
 from protorail_jax.learning.examples import Batch, Examples, draw, take
 from protorail_jax.learning.losses import Gates, Terms
 from protorail_jax.learning.objectives import Objective
-from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes
+from protorail_jax.learning.prototype_rules import FreePrototypes, LearnedKinds
 from protorail_jax.model import prototypes
 from protorail_jax.model.encoders import Encoder
 from protorail_jax.model.heads import QUADRATIC, Head
@@ -99,7 +99,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         if self.rule is None:
-            object.__setattr__(self, "rule", FixedKinds() if self.encoder.kind_size else FreePrototypes())
+            object.__setattr__(self, "rule", LearnedKinds() if self.encoder.kind_size else FreePrototypes())
 
     @property
     def slots(self) -> int:
@@ -143,7 +143,16 @@ class Trainer:
         self, state: TrainState, batch: Batch, gates: Gates, objective_key: Array
     ) -> tuple[TrainState, Terms]:
         """One step of Adam on what `draw` gave."""
-        gradient, (terms, logits) = jax.grad(_loss, has_aux=True)(state.params, self, state, batch, gates)
+
+        def loss_in_training(params: Params) -> tuple[Array, Any]:
+            keys = {"dropout": jax.random.fold_in(objective_key, 1)}
+            embeddings, new = self.encoder.apply(
+                params.encoder, batch.observation, rngs=keys, mutable="batch_stats"
+            )
+            loss, told = _loss(params, self, state, batch, gates, embeddings)
+            return loss, (*told, new)
+
+        gradient, (terms, logits, statistics) = jax.grad(loss_in_training, has_aux=True)(state.params)
         gradient = gradient._replace(prototypes=self.rule.gradient(gradient.prototypes, self.prototypes))
         direction, optimiser = _ADAM.update(gradient, state.optimiser)
         # Outside _ADAM, since a refit rewinds `state.step` and with it the schedule.
@@ -153,7 +162,9 @@ class Trainer:
         )
         updates, _ = descent.update(direction, descent.init(state.params), state.params)
         params = optax.apply_updates(state.params, updates)
-        params = params._replace(prototypes=self.rule.constrained(params.prototypes))
+        params = params._replace(
+            encoder=params.encoder | statistics, prototypes=self.rule.constrained(params.prototypes)
+        )
         objective = self.objective.update(state.objective, logits, batch, objective_key)
         return TrainState(params, state.alive, optimiser, objective, state.step + 1, state.key), terms
 
@@ -165,29 +176,24 @@ def gated_loss(
 
     Args:
         params: Used in place of `state.params`, so that `jax.grad` can take them.
-        state: Only `alive` and the objective's state are read.
+        state: Only `alive` and the objective's state are read. The encoder runs without dropout.
 
     Returns:
         `(loss, (unweighted terms, [B] logits))`, for `jax.grad(..., has_aux=True)`.
     """
     chex.assert_rank(gates.action, 1)
-    return _loss(params, trainer, state, batch, _by_example(gates, batch))
+    embeddings = prototypes.embed(trainer.encoder, params, batch.observation)
+    return _loss(params, trainer, state, batch, _by_example(gates, batch), embeddings)
 
 
 def _loss(
-    params: Params, trainer: Trainer, state: TrainState, batch: Batch, gates: Gates
+    params: Params, trainer: Trainer, state: TrainState, batch: Batch, gates: Gates, embeddings: Array
 ) -> tuple[Array, tuple[Terms, Array]]:
-    outputs = prototypes.forward(trainer.encoder, trainer.head, params, state.alive, batch.observation)
-    of_prototypes: tuple[Numeric, Numeric, Numeric] = 0.0, 0.0, 0.0
-    if trainer.slots:
-        of_prototypes = (
-            losses.representative(outputs.distances, state.alive, gates.prototype),
-            losses.diversity(params.prototypes, state.alive, gates.pair),
-            losses.interpretable(outputs.distances, state.alive, gates.prototype),
-        )
-    terms = Terms(
-        *of_prototypes, trainer.objective.loss(state.objective, *trainer.rule.gated(outputs, batch, gates))
-    )
+    for_head = params._replace(prototypes=trainer.rule.for_imitation(params.prototypes))
+    outputs = prototypes.outputs_of(for_head, state.alive, embeddings, trainer.head)
+    own = trainer.rule.terms(params.prototypes, state.alive, outputs, gates) if trainer.slots else (0.0,) * 3
+    imitation = trainer.objective.loss(state.objective, *trainer.rule.gated(outputs, batch, gates))
+    terms = Terms._make([*own, imitation])
     weighted = [weight * jnp.asarray(term) for weight, term in zip(trainer.weights, terms, strict=True)]
     return sum(weighted[1:], weighted[0]), (terms, outputs.logit)
 

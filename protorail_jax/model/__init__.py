@@ -2,7 +2,7 @@
 
 from protorail_jax.model.encoders import Encoder, LstmEncoder, Observation, SummaryEncoder, TransformerEncoder
 from protorail_jax.model.features import observe
-from protorail_jax.model.heads import Head, LinearHead, QuadraticHead
+from protorail_jax.model.heads import Head, LinearHead, MixtureHead, QuadraticHead
 from protorail_jax.model.prototypes import (
     Params,
     embed,
@@ -18,6 +18,7 @@ __all__ = [
     "Head",
     "LinearHead",
     "LstmEncoder",
+    "MixtureHead",
     "Observation",
     "Params",
     "QuadraticHead",

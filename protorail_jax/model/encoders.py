@@ -1,6 +1,8 @@
 """Trajectory encoders f: from what is known of an entity to a bounded embedding."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -15,6 +17,20 @@ class Observation(NamedTuple):
     summary: Array  # [B, F] features
     sequence: Array | None = None  # [B, steps, channels], for the encoders that read one
     signature: Array | None = None  # [B, 5] the week's levels and daily rhythm, if `kind_size` is set
+
+
+# The layers that act otherwise in training, and the argument that turns that off.
+_OFF_SWITCHES = {nn.Dropout: "deterministic", nn.BatchNorm: "use_running_average"}
+
+
+def _switched(training: bool, call: Callable[..., Any], arguments: Any, named: Any, context: Any) -> Any:
+    """Calls a layer's method. Outside training its switch is forced, since a rate must not be random."""
+    switch = _OFF_SWITCHES.get(type(context.module))
+    if not switch or context.method_name != "__call__":
+        return call(*arguments, **named)
+    is_off = not training or any([getattr(context.module, switch), named.get(switch), *arguments[1:2]])
+    object.__setattr__(context.module, switch, None)  # linen refuses a value that is given twice
+    return call(*arguments[:1], **named | {switch: is_off})
 
 
 class Encoder(nn.Module):
@@ -34,8 +50,16 @@ class Encoder(nn.Module):
 
     reads_sequence = False
 
+    @property
+    def training(self) -> bool:
+        """True within a training step, where `make_rng("dropout")` gives keys."""
+        return self.has_rng("dropout") and not self.is_initializing()
+
     def read(self, observation: Observation) -> Array:
-        """Returns [B, any width] hidden features. A subclass defines it, and may create linen layers."""
+        """Returns [B, any width] hidden features. A subclass defines it, and may create linen layers.
+
+        Outside `training`, `nn.Dropout` is switched off and `nn.BatchNorm` uses its running averages.
+        """
         raise NotImplementedError
 
     def with_context(self, state: Array, observation: Observation) -> Array:
@@ -47,7 +71,8 @@ class Encoder(nn.Module):
         if self.ignored:
             unread = np.isin(np.arange(observation.summary.shape[1]), self.ignored)
             observation = observation._replace(summary=jnp.where(unread, 0, observation.summary))
-        learned = self.learned_scale * jnp.tanh(nn.Dense(self.learned)(self.read(observation)))
+        with nn.intercept_methods(functools.partial(_switched, self.training)):
+            learned = self.learned_scale * jnp.tanh(nn.Dense(self.learned)(self.read(observation)))
         parts = [jnp.clip(observation.summary[:, : self.anchors], -1, 1), learned]
         if self.kind_size:
             if observation.signature is None:

@@ -15,7 +15,7 @@ from protorail_jax.core.text import counted, listed
 from protorail_jax.evaluation import guardrails
 from protorail_jax.evaluation.advised import advised as with_votes
 from protorail_jax.learning.prototype_policy import has_prototypes
-from protorail_jax.model.heads import QUADRATIC
+from protorail_jax.model.heads import AdditiveHead, MixtureHead
 from protorail_jax.model.prototypes import Outputs
 from protorail_jax.policy import Forecast, pool_by_service
 from protorail_jax.rates import safety
@@ -84,17 +84,16 @@ def _explanation(model: Model, explained: Outputs | None) -> dict[str, Any]:
         "logit": explained.logit.astype(float),
         "bias": bias,
     }
-    if model.policy.head != QUADRATIC:
+    head, weights, alive = model.policy.head, model.parameters["weights"], model.parameters["alive"]
+    if not isinstance(head, AdditiveHead):
         return columns
-    terms = QUADRATIC.contributions(
-        model.parameters["weights"], explained.distances, model.parameters["alive"]
-    )
-    terms = terms.astype(float)
-    return (
-        columns
-        | {"logit": bias + terms.sum(axis=1)}
-        | {f"contribution_{slot}": terms[:, slot] for slot in slots}
-    )
+    terms = head.contributions(weights, explained.embedding, explained.distances, alive).astype(float)
+    columns |= {"logit": bias + terms.sum(axis=1)} | {
+        f"contribution_{slot}": terms[:, slot] for slot in slots
+    }
+    if isinstance(head, MixtureHead):
+        columns["prototype_share"] = head.shares(explained.distances, alive).max(axis=1).astype(float)
+    return columns
 
 
 def _pinned(
@@ -189,7 +188,7 @@ def recommend(
     rate = rate.round(_DECIMALS)  # as the next run reads it
     table = table.assign(rate=rate, reserved_cores=rate * vcpus, advised_rate=advised, guardrail=guardrail)
     table = table.round(_DECIMALS).assign(
-        reason=reasons(table, model, _hours_above(fleet, present, rate)),
+        reason=reasons(table, model, caution, _hours_above(fleet, present, rate)),
         caution=caution,
         valid_from=hour_text(trace, hours),
         valid_until=hour_text(trace, hours + model.site.period_hours),

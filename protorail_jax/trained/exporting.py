@@ -17,7 +17,7 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK
 from protorail_jax.core.history import History, Present, history_of
 from protorail_jax.evaluation.advised import advised
 from protorail_jax.learning.inference import explain_observed
-from protorail_jax.learning.prototype_policy import has_prototypes
+from protorail_jax.learning.prototype_policy import has_prototypes, learns
 from protorail_jax.model import features
 from protorail_jax.policy import pool_by_service
 from protorail_jax.trained.model import Model
@@ -73,7 +73,10 @@ def arguments(model: Model) -> tuple[Argument, ...]:
 
 
 def _tally(model: Model, history: History, present: Present, named: Array, hour: Array) -> Array:
-    """[V] the votes in force. As in `recommend`, a target that names no VM is taken for a kind."""
+    """[V] the votes in force that the model has not learned.
+
+    As in `recommend`, a target that names no VM is taken for a kind.
+    """
     slots, total = {each.name: each.slot for each in model.prototypes}, jnp.zeros(named.shape[0])
     nearest = jnp.full(named.shape[0], -1)
     if has_prototypes(policy := model.policy):
@@ -81,7 +84,7 @@ def _tally(model: Model, history: History, present: Present, named: Array, hour:
         nearest = explain_observed(policy.encoder, policy.head, model.as_only_seed, observation).prototype[0]
     for index, row in enumerate(model.advice):
         target, vote = named[:, index], row.as_vote(np.datetime64(0, "h"))
-        if vote.kind in slots:
+        if vote.kind in slots and not learns(model.policy, vote):
             target = jnp.where(target.any(), target, nearest == slots[vote.kind])
         total += row.vote * (target & vote.in_force(hour, model.site.period_hours))
     return total

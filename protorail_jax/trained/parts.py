@@ -27,8 +27,15 @@ from protorail_jax.core import own_files
 from protorail_jax.evaluation.policy_wrappers import Damped, Pooled
 from protorail_jax.learning import Adversarial, CrossEntropy, Expectile, HostLoss, PrototypePolicy, Quantile
 from protorail_jax.learning.prototype_policy import Recipe
-from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes
-from protorail_jax.model import LinearHead, LstmEncoder, QuadraticHead, SummaryEncoder, TransformerEncoder
+from protorail_jax.learning.prototype_rules import FixedKinds, FreePrototypes, LearnedKinds, UsageGates
+from protorail_jax.model import (
+    LinearHead,
+    LstmEncoder,
+    MixtureHead,
+    QuadraticHead,
+    SummaryEncoder,
+    TransformerEncoder,
+)
 from protorail_jax.settings import GuardOptions, ModelOptions
 from protorail_jax.simulator.packers import PACKERS, Packer
 
@@ -38,7 +45,7 @@ _BUILT_IN: dict[str, Any] = {
     for part in (
         *(PrototypePolicy, Recipe, ModelOptions, Damped, Pooled, GuardOptions),
         *(SummaryEncoder, LstmEncoder, TransformerEncoder, QuadraticHead, LinearHead),
-        *(FreePrototypes, FixedKinds),
+        *(FreePrototypes, LearnedKinds, FixedKinds, UsageGates, MixtureHead),
         *(HostLoss, CrossEntropy, Expectile, Quantile, Adversarial),
         *(Percentile, PercentileOfUse, MovingAverage, Static, FixedRate, FullRequest, FromHistory, Reactive),
         *(Interactive, OneRate, Dagger, Ddpg, Marl, GridSearch),

@@ -27,7 +27,8 @@ DATA = ("--synthetic_vms=60", "--synthetic_days=8")
 
 def protorail(*words):
     flags = main.parse(["protorail", *map(str, words)])
-    flags.execute(flags)
+    execute, settings, *_ = main.COMMANDS[flags.command]
+    execute(settings.of(main.given(flags, *settings.records().values())), flags)
 
 
 def train(out, *flags):
@@ -175,7 +176,7 @@ def test_names_from_the_data_cannot_steer_the_terminal(query):
         ([], {"query": {"live": [0], "prototypes": [], "pairs": [[1]]}}, "no valid 'pairs'"),
         ([], {"answer": "undo"}, "undoes nothing"),
         ([], {"answer": 3}, "no valid 'answer'"),
-        ([], {"format_version": 3}, "upgrade"),
+        ([], {"format_version": 4}, "upgrade"),
     ],
 )
 def test_a_log_that_does_not_fit_is_refused_and_nothing_changes(scripted_run, tmp_path, flags, edit, reason):

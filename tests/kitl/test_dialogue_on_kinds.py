@@ -46,7 +46,7 @@ def test_a_vote_does_what_it_is_said_to_and_is_saved_as_advice(plain, tmp_path):
     commands = parse(text, query)
     before, after = (query.trial.query((commands[0]._replace(value=vote),)).actions for vote in (0, -1))
     ((was, now),) = [(a.action, b.action) for a, b in zip(before, after, strict=True) if a.action != b.action]
-    assert now - was == pytest.approx(1 - np.exp(-1), abs=0.1)
+    assert now == pytest.approx(min(was + 1 - np.exp(-1), 1), abs=0.1) and now > was + 0.3
     assert f"reserves {now:.0%} of its size, not {was:.0%}" in effects.acknowledged(commands, query)[0]
     assert query.trial.estimate(commands[:1]).hosts > query.trial.unanswered().hosts
 

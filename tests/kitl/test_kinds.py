@@ -1,6 +1,7 @@
 """Prototypes as kinds of workload, on a fleet whose kinds are planted."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import protorail_jax as pr
 from protorail_jax.advice.table import Row
 from protorail_jax.learning import examples_of, kinds
 from protorail_jax.model import signature
+from protorail_jax.trained import exporting
 
 HOURS, EACH = 240, 4
 FLAGS = {"steps": 60, "batch_size": 128, "risk": 0.05, "host_cores": 16, "prototypes": 6}
@@ -100,8 +102,8 @@ def test_training_from_a_checkpoint_keeps_kinds_and_names(model, tmp_path):
     assert list(rates_of(later)["prototype"]) == list(
         rates_of(model)["prototype"].replace("nights", "backups")
     )
-    centres = [each.parameters["prototypes"][:6, : signature.SIZE] for each in (model, later)]
-    np.testing.assert_array_equal(*centres)
+    before, after = (each.parameters["prototypes"][1:6, 0] for each in (model, later))
+    assert (after < before).all()  # the kinds follow their members, which now use less
     with pytest.warns(match="hands on no kinds, since vpa has none"):
         pr.train(TABLE, checkpoint=tmp_path, policy="vpa")
 
@@ -128,11 +130,10 @@ def test_advice_moves_its_targets_and_leaves_the_rest(model, tmp_path):
     text = "target,vote,from,until\nidle-1,-1,,\nnights,down,,\napp 3,1,,\nidle-2,-2,2026-03-12,2026-03-12\n"
     pr.train(TABLE, advice=advice_file(tmp_path, text), out=tmp_path, **FLAGS)
     plain, advised = rates_of(model)["advised_rate"], rates_of(tmp_path)["advised_rate"]
-    down, up = (
-        ["idle-1", "idle-2", *(f"nights-{n}" for n in range(EACH))],
-        plain.index.str.startswith("steady"),
-    )
-    assert (advised[down] >= np.maximum(1.2 * plain[down], 0.63)).all() and advised["idle-2"] > 0.86
+    learned, up = (plain.index.str.startswith(kind) for kind in ("nights", "steady"))
+    assert advised["idle-1"] > 0.63 and advised["idle-2"] > 0.86
+    assert (advised[learned] > 1.05 * plain[learned]).all() and not rates_of(tmp_path)["vote"][learned].any()
+    assert "has learned a vote of -1" in rates_of(tmp_path)["reason"]["nights-0"]
     assert (advised[up] < 0.8 * plain[up]).all()
     assert rates_of(tmp_path, EARLIER)["advised_rate"]["idle-2"] < 0.5  # before its day
     with pytest.warns(UserWarning, match="'idle-1', which is no VM"):
@@ -146,6 +147,36 @@ def test_advice_for_days_to_come_changes_nothing_else(model, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, advised.parameters, model.parameters)
     gain = rates_of(advised)["advised_rate"] - rates_of(model)["advised_rate"]
     np.testing.assert_allclose(gain, gain.index.str.startswith("idle") * (1 - np.exp(-1)), atol=0.011)
+
+
+def test_a_learned_vote_counts_once_reaches_a_vm_that_joins_its_kind_and_leaves_the_caution(model, tmp_path):
+    advised = pr.train(TABLE, advice=advice_file(tmp_path, "target,vote\nsteady,-1\n"), **FLAGS)
+    assert advised.caution == model.caution
+    joined = TABLE.assign(cpu_peak=TABLE["cpu_peak"].mask(TABLE["vm_id"] == "idle-0", 0.25))
+    plain, now, without_its_table = (
+        rates_of(each, joined)["advised_rate"]
+        for each in (model, advised, dataclasses.replace(advised, advice=()))
+    )
+    assert now["idle-0"] > 1.05 * plain["idle-0"] and now.equals(without_its_table)
+
+    cpu = joined.pivot(index="vm_id", columns="timestamp", values="cpu_peak").to_numpy(np.float32)[:, -168:]
+    none, service = 0 * cpu, TABLE.groupby("vm_id")["service"].first().factorize()[0]
+    usage = cpu, none + 4, none, none, none[:, 0], service, 0 * service + HOURS - 168, HOURS % 168
+    exported = jax.jit(functools.partial(exporting.rates, advised))(*usage, none[:, :1] > 0, 0)
+    np.testing.assert_allclose(exported, now.sort_index(), atol=1e-4)
+
+
+def test_a_reason_names_the_kind_whose_curve_set_the_rate(model):
+    rates = rates_of(model).query("guardrail == ''")
+    terms = rates.filter(like="contribution_").to_numpy()
+    own = terms[np.arange(len(rates)), rates["prototype_slot"]]
+    np.testing.assert_allclose(own + rates["bias"], rates["logit"], atol=0.01)
+    for vm in rates.itertuples():
+        learned = 1 / (1 + np.exp(-vm.logit))
+        assert (
+            f"whose curve weighs 100% in the model's {learned:.1%}; caution is {vm.caution:.2f}" in vm.reason
+        )
+        assert vm.advised_rate == pytest.approx(min(learned * vm.caution, 1), abs=1e-4)
 
 
 def test_a_target_that_matches_nothing_is_refused_with_the_kinds(tmp_path):
@@ -164,8 +195,12 @@ def test_advice_reaches_the_same_vms_in_every_cluster_of_a_backtest(tmp_path):
     assert list(least.index[least > 0.63]) == ["idle-3"] and (least.drop("idle-3") < 0.1).all()
 
 
-def test_a_vote_on_a_kind_reaches_a_wrapped_policy(tmp_path):
-    flags = FLAGS | {"advice": advice_file(tmp_path, "target,vote\nidle,-1\n"), "seeds": 1, "out": tmp_path}
+def test_a_dated_vote_on_a_kind_reaches_a_wrapped_policy(tmp_path):
+    flags = FLAGS | {
+        "advice": advice_file(tmp_path, "target,vote,from\nidle,-1,2026-03-02\n"),
+        "seeds": 1,
+        "out": tmp_path,
+    }
     pr.backtest(TABLE, policies=["protorail_guarded"], **flags)
     least = pd.read_parquet(tmp_path / "placements.parquet").groupby("vm_id")["rate"].min()
     assert (least.filter(like="idle") > 0.63).all() and (least.filter(like="steady") < 0.63).all()
