@@ -42,12 +42,10 @@ from protorail_jax.planning.verdict import Facts
 from protorail_jax.report import plan_wording
 
 
-def _result(
-    hosts: pd.DataFrame, placement: pd.DataFrame, moves: pd.DataFrame, advised: pd.DataFrame, summary: Facts
-) -> Planned:
+def _result(summary: Facts, **tables: pd.DataFrame) -> Planned:
     summary = json.loads(json.dumps({"format_version": FORMAT_VERSION, **summary}))
-    waves = maintenance.waves_table(summary["clusters"])
-    return Planned(hosts, placement, moves, sizes.oversized_table(advised), summary, advised, waves)
+    waves, oversized = maintenance.waves_table(summary["clusters"]), sizes.oversized_table(tables["sizes"])
+    return Planned(summary=summary, waves=waves, oversized=oversized, **tables)
 
 
 def _safety_facts(settings: PlanSettings, notices: list[Notice]) -> Facts:
@@ -77,8 +75,13 @@ def allocated(settings: PlanSettings, estate: Estate, notices: list[Notice]) -> 
         **_safety_facts(settings, notices),
     }
     summary["headline"] = plan_wording.allocation_headline(summary)
-    advised = sizes.sizes_table(estate, settings.plan, estate.hours)
-    return _result(hosts, estate.vms["host"].reset_index(), steps.no_moves(), advised, summary), notices
+    tables = {
+        "placement": estate.vms["host"].reset_index(),
+        "moves": steps.no_moves(),
+        "sizes": sizes.sizes_table(estate, settings.plan, estate.hours),
+        "load": pd.DataFrame(columns=["host", "timestamp", "before", "after"]),
+    }
+    return _result(summary, hosts=hosts, **tables), notices
 
 
 def _totals(
@@ -99,6 +102,10 @@ def _totals(
         "hosts": len(hosts),
         "hosts_kept": int((hosts["keep"] == "yes").sum()),
         "hosts_freed": int((hosts["role"] == "freed").sum()),
+        "freed": list(hosts["host"][hosts["role"] == "freed"]),
+        "out_of_service": hosts["state"][(hosts["state"] != "up") & (hosts["keep"] == "no")]
+        .value_counts()
+        .to_dict(),
         "cores_kept": float(hosts["licensed_cores"][hosts["keep"] == "yes"].sum()),
         "cores_freed": float(hosts["licensed_cores"][hosts["role"] == "freed"].sum()),
         "moves": int((moves["from_host"] != "").sum()),
@@ -236,6 +243,7 @@ def planned(
         }
     by_wave = [each for wave in itertools.zip_longest(*ordered) for each in wave if each]
     moves, placement = steps.moves_table(by_wave), findings.placement_table(estate, layouts, hosts)
+    load = findings.load_table(estate, layouts)
     del asked, clusters, unresized, before, outcomes, layouts, plans  # their scenarios are large
 
     tried = evidence.of_past_weeks(today, options, spread)
@@ -257,6 +265,5 @@ def planned(
         **_safety_facts(settings, notices),
     }
     progress(1)
-    return _result(
-        hosts, placement, moves, advised, {"headline": plan_wording.headline(summary), **summary}
-    ), notices
+    summary = {"headline": plan_wording.headline(summary), **summary}
+    return _result(summary, hosts=hosts, placement=placement, moves=moves, sizes=advised, load=load), notices

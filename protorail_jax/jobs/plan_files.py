@@ -12,7 +12,7 @@ from protorail_jax.core import files
 from protorail_jax.planning import scripts
 from protorail_jax.report import plan_page
 
-TABLES = ("hosts", "placement", "moves", "oversized", "sizes", "waves")
+TABLES = ("hosts", "placement", "moves", "oversized", "sizes", "load", "waves")
 FOR_READING = (*(f"{name}.csv" for name in TABLES), "report.html", "plan.json")
 
 
@@ -25,6 +25,7 @@ class Planned(NamedTuple):
     oversized: pd.DataFrame
     summary: dict[str, Any]
     sizes: pd.DataFrame
+    load: pd.DataFrame
     waves: pd.DataFrame  # empty, and no file, unless the goal is patch
 
 
@@ -51,7 +52,7 @@ def write(planned: Planned, new_scripts: dict[str, str], out: Path) -> Path | No
         for name, text in new_scripts.items():
             files.write_text(draft / name, text)
         page = plan_page.render(
-            planned.summary, planned.hosts, planned.moves, planned.oversized, list(new_scripts)
+            planned.summary, {name: getattr(planned, name) for name in TABLES}, list(new_scripts)
         )
         files.write_text(draft / "report.html", page)
         files.write_json(draft / "plan.json", planned.summary)

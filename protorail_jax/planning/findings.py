@@ -14,6 +14,7 @@ from protorail_jax.planning.estate import Estate
 from protorail_jax.planning.hosts import PRICES
 
 PEAK_HOURS, PEAK_VMS = 5, 3  # a host's busiest hours, and the VMs named for them
+NEARLY, MOST_PEAK_VMS = 0.9, 8  # a VM that adds nearly as much as the last of those is named too
 _GIVEN = ("cluster", "cpus", "memory_gb", "cores", "threads_per_core", "capacity", "relative_speed", "state")
 _IF_GIVEN = (
     "sockets",
@@ -69,8 +70,15 @@ def behind_peaks(layout: Layout, host: int) -> str:
     load = np.where(np.isfinite(cluster.usage.age), layout.load[host], 0)
     hours = np.argsort(-load.max(axis=0), kind="stable")[:PEAK_HOURS]
     use = cluster.usage.cores[vms][:, load.argmax(axis=0)[hours], hours].sum(axis=1)
-    largest = [vm for vm in np.argsort(-use, kind="stable")[:PEAK_VMS] if use[vm] > 0]
-    return "; ".join(f"{cluster.vms.name[vms[vm]]} ({use[vm] / use.sum():.0%})" for vm in largest)
+    order = np.argsort(-use, kind="stable")[: np.count_nonzero(use > 0)]
+    shares = use[order] / use.sum()
+    named = min((shares >= NEARLY * shares[:PEAK_VMS].min(initial=1)).sum(), MOST_PEAK_VMS)
+    parts = [
+        f"{cluster.vms.name[vms[vm]]} ({share:.0%})" for vm, share in zip(order[:named], shares, strict=False)
+    ]
+    return "; ".join(
+        parts + [f"{len(order) - named:,} more ({shares[named:].sum():.0%})"] * (len(order) > named)
+    )
 
 
 def _state(layout: Layout, on: np.ndarray, when: str) -> dict[str, np.ndarray]:
@@ -109,6 +117,7 @@ def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFr
                 totals(held, layout.host, len(keep)).max(axis=1) / cluster.hosts.memory_gb
             )
     table["peak_vms"] = [behind_peaks(before, host) for host in range(len(table))]
+    table["peak_vms_after"] = [behind_peaks(after, host) for host in range(len(table))]
     if not estate.is_new:
         return table
     return table.join(estate.hosts.iloc[[0] * len(table)].set_axis(table.index).assign(cluster=cluster.name))[
@@ -121,7 +130,11 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     table = pd.concat(_cluster_hosts(estate, *each) for each in zip(layouts, keeps, strict=True))
     found = [name for name in table if name not in estate.hosts]
     if not estate.is_new:  # a cluster with no known VM may only be missing from the inputs, so it stays
-        empty = dict.fromkeys(table, 0) | {"keep": estate.hosts["state"] == "up", "peak_vms": ""}
+        empty = dict.fromkeys(table, 0) | {
+            "keep": estate.hosts["state"] == "up",
+            "peak_vms": "",
+            "peak_vms_after": "",
+        }
         table = table.reindex(estate.hosts.index).fillna(empty).astype(table.dtypes).join(estate.hosts)
         left = estate.vms["host"][estate.vms["left_behind"]].value_counts().reindex(table.index, fill_value=0)
         table[["vms_before", "vms_after"]] += left.to_numpy()[:, None]
@@ -137,6 +150,26 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     order = ["keep", "risk_before", "risk_after", "role", *_GIVEN[:3], *found, *_GIVEN[3:], "maintenance"]
     order += ["licensed_cores"]
     return table[[*dict.fromkeys(order), *PRICES, *given, "cpu_usage_percent"]].round(6).reset_index()
+
+
+def load_table(estate: Estate, layouts: Sequence[Layout]) -> pd.DataFrame:
+    """The rows of load.csv: the hourly peaks of each host that has VMs, as shares of its capacity."""
+    parts = []
+    for after in layouts:
+        cluster, before = after.cluster, Layout(after.cluster, after.cluster.vms.host)
+        seen, shown = np.isfinite(cluster.usage.age), before.used | after.used
+        hours = pd.to_datetime(
+            estate.trace.timestamps(estate.hours - WINDOW_HOURS + np.flatnonzero(seen)), utc=True
+        )
+        shares = {
+            when: (each.used[:, None] * each.load.max(axis=1).clip(0) / cluster.hosts.capacity[:, None])[
+                shown
+            ][:, seen].ravel()
+            for when, each in (("before", before), ("after", after))
+        }
+        rows = pd.MultiIndex.from_product([cluster.hosts.name[shown], hours], names=["host", "timestamp"])
+        parts.append(pd.DataFrame(shares, rows))
+    return pd.concat(parts).round(4).reset_index()
 
 
 def placement_table(estate: Estate, layouts: Sequence[Layout], hosts: pd.DataFrame) -> pd.DataFrame:

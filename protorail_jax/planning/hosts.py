@@ -133,7 +133,7 @@ def _refuse_unread(table: TextTable, hosts: pd.DataFrame, has: dict[str, bool]) 
 
 def _as_given(texts: pd.DataFrame) -> pd.DataFrame:
     """A plan's own hosts.csv has no name for its one cluster, and names a host that is alone as a cluster."""
-    texts = texts.drop(columns=["role", "peak_vms"], errors="ignore")
+    texts = texts.drop(columns=["role", "peak_vms", "peak_vms_after"], errors="ignore")
     if "cluster" not in texts or not texts["cluster"].any():
         return texts.drop(columns="cluster", errors="ignore")
     alone = ~texts["cluster"].duplicated(keep=False) & (

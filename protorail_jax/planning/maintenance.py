@@ -28,7 +28,7 @@ def round_of(mended: Layout, steps_of: Callable[[Layout], Steps]) -> Round:
     cluster, found = mended.cluster, [] if rules.broken(mended) else waves.waves_of(mended)
     layouts = [mended, *(wave.layout for wave in found)]
     steps = [
-        each._replace(table=each.table.assign(wave=number))
+        each._replace(table=each.table.assign(good_stop="no", wave=number))
         for number, each in enumerate(map(steps_of, layouts))
     ]
     facts = [

@@ -1,16 +1,18 @@
 """The moves, one VM at a time, with the load after each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.planner.consolidation import failover, rules
 from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS
 
+MOST_STOPS = 6  # that are checked in a cluster
 _COLUMNS = {"vm_id": str, "from_host": str, "to_host": str, "reason": str}
 _FIGURES = {"peak_after": float, "risk_after": float, "hosts_freed": int}
 
@@ -31,6 +33,14 @@ def _waits_for_resize(unresized: Layout, vm: int, target: int, peak: float) -> b
     return bool(too_large or hotter or unresized.overfull[target])
 
 
+def _good_stops(cluster: Cluster, keep: np.ndarray, stops: Sequence[tuple[int, np.ndarray]]) -> Iterator[int]:
+    """Of steps with their [V] hosts, some after which the failure rule holds without the emptied hosts."""
+    for index in np.unique(np.linspace(0, len(stops) - 1, min(len(stops), MOST_STOPS)).round().astype(int)):
+        step, host = stops[index]
+        if failover.survives(layout := Layout(cluster, host), keep | layout.used):
+            yield step
+
+
 def steps_of(
     after: Layout, keep: np.ndarray, next_hour_of_week: int, unresized: Cluster | None = None
 ) -> Steps:
@@ -47,6 +57,10 @@ def steps_of(
     peaks, to_free = now.load.max(axis=1), now.used & ~keep & cluster.hosts.usable
     odds, was_hot, rows = cluster.usage.odds(peaks, line), np.zeros(WINDOW_HOURS, bool), []
     as_today, waits = unresized and Layout(unresized, cluster.vms.host), []
+    stops: dict[
+        int, tuple[int, np.ndarray]
+    ] = {}  # by hosts freed: the first step within the risk, and its hosts
+    needs_moves = now.risk() > cluster.goal.risk or rules.broken(now)
     for move in after.moves:
         vms = cluster.members[move.unit]
         tied = f"; moves as one of {len(vms)} VMs with affinity" * bool(
@@ -68,10 +82,16 @@ def steps_of(
             rows.append(
                 (cluster.vms.name[vm], names[origin], names[move.target], move.reason + tied, *figures)
             )
+        now.where[move.unit], freed = move.target, int((to_free & ~now.used).sum())
+        gains = freed not in stops and (freed or needs_moves)
+        if gains and now.risk() <= cluster.goal.risk and not rules.broken(now):
+            stops[freed] = len(rows), now.host.copy()
     hour_of_week = (next_hour_of_week + np.arange(-WINDOW_HOURS, 0)) % HOURS_PER_WEEK
     safe = np.setdiff1d(hour_of_week[seen], hour_of_week[seen & was_hot])
     table = pd.DataFrame(rows, columns=[*_COLUMNS, *_FIGURES]).astype(_COLUMNS | _FIGURES)
     table["cluster"] = cluster.name
+    good = list(_good_stops(cluster, keep, list(stops.values())))
+    table["good_stop"] = np.where(np.isin(np.arange(1, len(table) + 1), good), "yes", "no")
     if as_today:
         table["needs_resize"] = np.where(waits, "yes", "no")
     return Steps(table, safe.tolist())
@@ -89,4 +109,4 @@ def moves_table(steps: Sequence[Steps]) -> pd.DataFrame:
 
 
 def no_moves() -> pd.DataFrame:
-    return pd.DataFrame(columns=["step", *_COLUMNS, *_FIGURES, "cluster"])
+    return pd.DataFrame(columns=["step", *_COLUMNS, *_FIGURES, "cluster", "good_stop"])

@@ -45,6 +45,13 @@ def headline(plan: Facts) -> str:
     return f"Nothing to move on {hosts}; {expect}"
 
 
+def other_hosts(plan: Facts) -> str:
+    """What becomes of the hosts that are not kept."""
+    words = {"maintenance": "in maintenance", "quarantine": "in quarantine", "down": "down"}
+    out = [f"{count:,} {words[state]}" for state, count in plan["out_of_service"].items()]
+    return f"of {plan['hosts']:,}; {', '.join([format(plan['hosts_freed'], ',') + ' freed', *out])}"
+
+
 def today(plan: Facts) -> str:
     return (
         f"The placement has a risk of {risk(plan['risk_before'])}. Over the last {plan['data']['days']:g} "
@@ -149,7 +156,7 @@ def cluster_findings(plan: Facts, cluster: Facts) -> Iterator[tuple[str, str]]:
         yield "Memory", text
 
 
-def findings(plan: Facts) -> Iterator[tuple[str, str]]:
+def findings(plan: Facts, most_names: int = 8) -> Iterator[tuple[str, str]]:
     """Topics and sentences. Those of each cluster are left to the page if there are several."""
     if plan["risk_before"] is not None:
         yield "Today", today(plan)
@@ -157,6 +164,8 @@ def findings(plan: Facts) -> Iterator[tuple[str, str]]:
         hosts = [f"{vm!r} on {host!r}" for vm, host in plan["started"].items()]
         yield "To start", ", ".join(hosts[:4]) + f" and {len(hosts) - 4:,} more" * (len(hosts) > 4) + "."
     yield from decisions.previous(plan["previous"]) if plan["previous"] else ()
+    if plan["freed"]:
+        yield "Freed", f"{listed(plan['freed'], most_names)}."
     if saved := decisions.savings(plan):
         yield "Savings", saved
     if plan["resize"]:

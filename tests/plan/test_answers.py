@@ -267,7 +267,7 @@ def test_the_command_writes_its_files_and_keeps_them_after_an_error(tmp_path):
         "Synthetic data."
     )
     before = {path.name: path.read_bytes() for path in out.iterdir()}
-    tables = {f"{name}.csv" for name in ("hosts", "placement", "moves", "oversized", "sizes")}
+    tables = {f"{name}.csv" for name in ("hosts", "placement", "moves", "oversized", "sizes", "load")}
     assert set(before) == tables | {"plan.json", "report.html", "proxmox.apply.sh", "proxmox.rollback.sh"}
     assert before["moves.csv"].startswith(
         b"step,vm_id,from_host,to_host,reason,peak_after,risk_after,hosts_freed,"
