@@ -72,7 +72,7 @@ def behind_peaks(layout: Layout, host: int) -> str:
     use = cluster.usage.cores[vms][:, load.argmax(axis=0)[hours], hours].sum(axis=1)
     order = np.argsort(-use, kind="stable")[: np.count_nonzero(use > 0)]
     shares = use[order] / use.sum()
-    named = min((shares >= NEARLY * shares[:PEAK_VMS].min(initial=1)).sum(), MOST_PEAK_VMS)
+    named = min(int((shares >= NEARLY * shares[:PEAK_VMS].min(initial=1)).sum()), MOST_PEAK_VMS)
     parts = [
         f"{cluster.vms.name[vms[vm]]} ({share:.0%})" for vm, share in zip(order[:named], shares, strict=False)
     ]

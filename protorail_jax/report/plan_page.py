@@ -34,7 +34,8 @@ def _progress(plan: Facts, hosts: pd.DataFrame, moves: pd.DataFrame) -> dict[str
         charts[str(name)] = chart | {
             "first": own["step"].iloc[0],
             "last": own["step"].iloc[-1],
-            "good": stops, "freed_before": freed_before,
+            "good": stops,
+            "freed_before": freed_before,
         }
     return charts
 

@@ -1,60 +1,115 @@
 """The plan's page in a browser."""
 
-import html
-import json
-import re
-import shutil
-import subprocess
-
 import numpy as np
+import pages
 import pandas as pd
 import pytest
-from estates import HOSTILE, telemetry
+from estates import HOSTILE, cluster, first, telemetry
 
 import protorail_jax as pr
+from protorail_jax.report.plan_charts import labels
 
-DRIVER = """<meta charset="utf-8"><iframe src="report.html" width="400"></iframe><pre></pre><script>
-onload = () => {
-  const page = frames[0].document, all = (selector) => [...page.querySelectorAll(selector)];
-  all("details").forEach((each) => (each.open = true));
-  document.querySelector("pre").textContent = JSON.stringify({
-    cut: all("html, .card").filter((box) => box.scrollWidth > box.clientWidth).length,
-    outside: all("script, [src], a:not([href^='#'])").length,
-    moves: all("#moves tbody th").map((cell) => cell.textContent),
-    headline: all("h1")[0].textContent,
-  });
-};</script>"""
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on the PATH")
-def test_the_page_fits_a_phone_and_names_stay_text(tmp_path):
+@pytest.fixture(scope="module")
+def hot_on_mondays(tmp_path_factory):
+    """Seven VMs on h0 are busy together on Monday mornings. One host is in maintenance."""
+    given, out = (
+        cluster(42, 7, memory_gb=4, of_hosts={"maintenance": [*[""] * 6, "yes"]}),
+        tmp_path_factory.mktemp("plan"),
+    )
+    given["inventory"]["host"] = np.resize([f"h{index}" for index in range(6)], 42)
+    shares = np.full((42, 336), 0.1)
+    shares[::6, 9::168] = shares[::6, 10::168] = 0.9
+    given["data"] = telemetry(given["inventory"], shares, start="2026-03-02")
+    return pr.plan(**given, out=out, growth=0.25), given, out
+
+
+def texts(page, selector):
+    return [" ".join(text.split()) for text in page.locator(selector).all_text_contents()]
+
+
+def test_the_tables_say_when_a_host_is_hot_and_who_is_behind_it(hot_on_mondays):
+    plan, _, out = hot_on_mondays
+    load = pd.read_csv(out / "load.csv").query("host == 'h0'")
+    assert list(load["before"]) == pytest.approx(np.where(np.isin(np.arange(336) % 168, (9, 10)), 1.26, 0.14))
+    assert plan.load.groupby("host")["after"].max().to_dict() == pytest.approx(
+        plan.hosts.set_index("host")["peak_after"][:6].to_dict(), abs=1e-4
+    )
+    assert plan.hosts["peak_vms"][0].count("(14%)") == 7
+    assert (
+        pr.plan(**cluster(12, 1, memory_gb=1), spare_hosts=0).hosts["peak_vms"][0].endswith("; 4 more (33%)")
+    )
+
+
+def test_a_good_stop_needs_no_further_move(hot_on_mondays):
+    plan, given, _ = hot_on_mondays
+    stops = plan.moves[plan.moves["good_stop"] == "yes"]
+    assert stops["hosts_freed"].tolist() == list(range(plan.summary["hosts_freed"] + 1))
+    for step in stops["step"][:2]:
+        made = plan.moves[:step].groupby("vm_id")["to_host"].last()
+        vms = given["inventory"].assign(
+            host=given["inventory"]["vm_id"].map(made).fillna(given["inventory"]["host"])
+        )
+        hosts = given["hosts"][given["hosts"]["host"].isin(vms["host"])]
+        summary = pr.plan(given["data"], inventory=vms, hosts=hosts, growth=0.25, goal="mend").summary
+        assert summary["goal_met"] and not summary["moves"]
+
+
+@pytest.mark.parametrize(
+    ("names", "short"),
+    [
+        (["esx-a-very-long-name-01.example.org", "esx-a-very-long-name-02.example.org"], ["…-01…", "…-02…"]),
+        (["node.first-site.example", "node.other-site.example"], ["….first…", "….other…"]),
+        (["a-rather-long-name", "a-rather-long-name-2"], ["…-name", "…-name-2"]),
+        (["h1", "h2"], ["h1", "h2"]),
+    ],
+)
+def test_long_names_keep_what_tells_them_apart(names, short):
+    assert labels(names) == short
+
+
+@pytest.mark.slow
+def test_the_page_has_the_figures_of_the_files_and_finds_any_vm(hot_on_mondays, browser):
+    plan, _, out = hot_on_mondays
+    page, summary = pages.opened(browser, out / "report.html"), plan.summary
+    assert f"of 7; {summary['hosts_freed']} freed, 1 in maintenance" in texts(page, ".figures dd")
+    assert ", ".join(map(repr, summary["freed"])) + "." in texts(page, ".findings dd")
+    assert "Hot in 4 hours, the last on Mon 09 Mar, 10:00: Mon 09–11." in texts(page, ".host .note")[0]
+    assert texts(page, "#moves tbody th") == [
+        f"{move.step}. {move.vm_id}" for move in plan.moves.itertuples()
+    ]
+    assert texts(page, "#what-if tbody th") == ["25%", "50%"]
+    assert not pages.clipped(page)
+
+    stays = min(set(plan.placement["vm_id"]) - set(plan.moves["vm_id"]))
+    page.fill("#search", stays.upper())
+    assert page.locator("#vms tbody tr:visible").count() == 1 and page.inner_text("#count").endswith("1 VM")
+    assert texts(page, "#vms tbody tr:visible td")[:2] == [
+        plan.placement.set_index("vm_id")["host"][stays],
+        "stays",
+    ]
+    assert not pages.lost_in_print(page)
+    assert all(
+        f"{move.step}. {move.vm_id}" in "".join(pages.printed(page)) for move in plan.moves[-2:].itertuples()
+    )
+
+
+@pytest.mark.slow
+def test_names_stay_text_and_a_risk_that_the_plan_raises_is_red(tmp_path, browser):
     names = [f"<img src=x>esx-{index}.a-long-name-of-a-data-centre.example.org" for index in range(3)]
     hosts = pd.DataFrame({"host": names, "cores": 16, "memory_gb": 64, "cluster": "<script>"})
-    vms = pd.DataFrame({"vm_id": HOSTILE, "vcpus": 2, "memory_gb": 4, "host": names[::-1]})
-    data = telemetry(vms, np.full((3, 168), 0.1))
-    plan = pr.plan(data, inventory=vms, hosts=hosts, host_types=hosts[:1], spare_hosts=1, out=tmp_path)
+    vms = pd.DataFrame({"vm_id": HOSTILE, "vcpus": 8, "memory_gb": 4, "host": names[::-1]})
+    hosts["maintenance"] = first("yes", of=3)
+    data = telemetry(vms, np.full((3, 168), 0.9))
+    plan = pr.plan(data, inventory=vms, hosts=hosts, host_types=hosts[1:2], out=tmp_path, resize="advised")
     assert "'=a*" in (tmp_path / "moves.csv").read_text(encoding="utf-8")
 
-    (tmp_path / "driver.html").write_text(DRIVER)
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--no-first-run",
-    ]
-    flags += [
-        "--disable-component-update",
-        "--allow-file-access-from-files",
-        f"--user-data-dir={tmp_path}/profile",
-    ]
-    command = ["chromium", *flags, "--dump-dom", (tmp_path / "driver.html").as_uri()]
-    shown = subprocess.run(command, capture_output=True, timeout=180).stdout.decode()
-    seen = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown, re.DOTALL)[1]))
-    assert seen == {
-        "cut": 0,
-        "outside": 0,
-        "moves": [f"1. {HOSTILE[2]}"],
-        "headline": plan.summary["headline"],
-    }
+    page = pages.opened(browser, tmp_path / "report.html", scheme="dark")
+    assert page.locator("[src], a:not([href^='#'])").count() == 0 and page.locator("script").count() == 1
+    assert page.locator("#moves tbody th").all_text_contents() == [f"1. {HOSTILE[2]}"]
+    assert page.inner_text("h1") == plan.summary["headline"] and not pages.clipped(page)
+    assert (
+        page.locator(".host > div:last-child .over").count() == 1 == page.locator(".host .risk.over").count()
+    )
