@@ -66,7 +66,9 @@ def lost_in_print(page, papers=tuple(PAPER_WIDTHS)):
         content = _squeezed("".join(printed(page, paper)))
         page.set_viewport_size(before | {"width": PAPER_WIDTHS[paper]})
         page.emulate_media(media="print")
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
         texts = page.evaluate(_TEXTS, False)
+        page.evaluate("dispatchEvent(new Event('afterprint'))")
         page.emulate_media(media="null")
         counts = collections.Counter(_squeezed(text) for text, _ in texts)
         lost += [(paper, text) for text, is_cut in texts if is_cut]

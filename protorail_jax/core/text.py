@@ -3,14 +3,20 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 _DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 
 
+def _is_text(letter: str) -> bool:
+    """Spaces of any width are, and so are the joiners that Persian and Indic words need."""
+    return letter.isprintable() or unicodedata.category(letter) == "Zs" or letter in "\u200c\u200d"
+
+
 def printable(text: str) -> str:
     """Escapes control characters, which a terminal would act on."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "".join(letter if _is_text(letter) else ascii(letter)[1:-1] for letter in text)
 
 
 def percent(share: float, digits: int = 3) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -24,9 +24,11 @@ class Standing:
 
     policy: str
     kind: str
+    deployable: bool
     caution: float  # as calibrated, at the start of a test
     hosts_mean: float
-    hosts_peak: float  # the fullest hour of all folds, averaged over seeds
+    hosts_peak: float  # in the fullest hour, as a mean over seeds and folds
+    to_buy: int  # in the fullest hour of any seed and fold
     hot_rate: float
     interval: tuple[float, float]  # 95%, of the hot rate
     # "near" is over the budget, but at most twice it and with the budget inside the interval.
@@ -37,21 +39,34 @@ class Standing:
     moved_per_day: float
     memory_bound: float  # share of host-hours
     hosts_at_budget: float  # in hindsight
-    peak_at_budget: float  # the same for hosts to buy, as a mean over seeds and folds
-    hosts: float  # as calibrated, in the verdict's measure
-    hosts_at_equal_risk: float  # in that measure, at the subject's hot rate
+    peak_at_budget: float  # the same for `hosts_peak`
+    by_seed: np.ndarray  # hosts as calibrated, in the verdict's measure
+    by_seed_at_equal_risk: np.ndarray  # in that measure, at the subject's hot rate
+
+    @property
+    def hosts(self) -> float:
+        return float(self.by_seed.mean())
+
+    @property
+    def hosts_at_equal_risk(self) -> float:
+        return float(self.by_seed_at_equal_risk.mean())
+
+    def beats(self, other: "Standing") -> bool:
+        """As calibrated, and within the budget."""
+        return self.budget == "kept" and _clearly_fewer(self.by_seed, other.by_seed)
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     risk: float
-    by_peak: bool  # it is about hosts to buy, and not hosts to power
+    by_peak: bool  # its measure is `hosts_peak`, and not `hosts_mean`
     floor: float  # the pooled floor, as a mean over folds
     standings: dict[str, Standing]
     frontier: pd.DataFrame  # a row for each policy and caution, pooled
     subject: str | None  # the learner that is judged
     result: Result  # for the subject
     winner: str | None  # None for a tie, or when no winner can be named
+    ahead: str | None  # the leanest rule that beat the subject, even if it cannot be deployed
     best_rule: str | None  # as calibrated: the fewest hosts among the rules that kept the budget
     rival: str | None  # the rule with the fewest hosts at the subject's hot rate
     saving: float  # the share of the rival's hosts that the subject does without, at equal risk; may be NaN
@@ -73,7 +88,8 @@ def subject_of(kinds: Mapping[str, str]) -> str | None:
 def pooled_frontier(swept: pd.DataFrame) -> pd.DataFrame:
     by = ["policy", "caution"]
     severity = [equal_risk.pooled_severity(rows) for _, rows in swept.groupby(by, sort=False)]
-    return equal_risk.pooled(swept, by).assign(severity_cores=severity)
+    to_buy = swept.groupby(by, sort=False)["hosts_peak"].max().to_numpy()
+    return equal_risk.pooled(swept, by).assign(severity_cores=severity, to_buy=to_buy)
 
 
 def mean_by_hour(hourly: pd.DataFrame, policy: str) -> pd.DataFrame:
@@ -87,20 +103,28 @@ def leanest(standings: Iterable[Standing]) -> Standing | None:
     return min(kept, key=lambda standing: standing.hosts, default=None)
 
 
+def _clearly_fewer(hosts: np.ndarray, others: np.ndarray) -> bool:
+    """By more than a tie on average, and no seed has it the other way."""
+    return bool(hosts.mean() < others.mean() * (1 - TIE) and (hosts <= others).all())
+
+
 def _standing(
-    backtest: Backtest, name: str, risk: float, measure: str, hosts_at_equal_risk: float
+    backtest: Backtest, name: str, deployable: bool, risk: float, measure: str, subjects_risk: float
 ) -> Standing:
     rows, swept = (table[table["policy"] == name] for table in (backtest.results, backtest.frontier))
     hours = mean_by_hour(backtest.hourly, name)
     interval = metrics.hot_rate_interval(hours["hot"].to_numpy(), hours["hosts"].to_numpy())
     hosts, hot_rate = float(rows["hosts_mean"].mean()), equal_risk.hot_rate(rows)
     near = interval[0] <= risk and hot_rate <= MOST_NEAR * risk
+    at_equal_risk = equal_risk.hosts_at_risk(rows, swept, subjects_risk, measure)
     return Standing(
         policy=name,
         kind=backtest.kinds[name],
+        deployable=deployable,
         caution=float(rows["caution"].mean()),
         hosts_mean=hosts,
-        hosts_peak=float(rows.groupby("seed")["hosts_peak"].max().mean()),
+        hosts_peak=float(rows["hosts_peak"].mean()),
+        to_buy=int(rows["hosts_peak"].max()),
         hot_rate=hot_rate,
         interval=interval,
         budget="kept" if hot_rate <= risk else "near" if near else "broken",
@@ -111,41 +135,57 @@ def _standing(
         memory_bound=float(np.average(rows["memory_bound"], weights=rows["host_hours"])),
         hosts_at_budget=equal_risk.in_hindsight(swept, risk),
         peak_at_budget=equal_risk.in_hindsight(swept, risk, "hosts_peak"),
-        hosts=float(rows[measure].mean()),
-        hosts_at_equal_risk=hosts_at_equal_risk,
+        by_seed=rows.groupby("seed")[measure].mean().to_numpy(),
+        by_seed_at_equal_risk=at_equal_risk.groupby(rows["seed"]).mean().to_numpy(),
     )
 
 
-def _decide(own: Standing | None, rules: list[Standing], rival: Standing | None) -> tuple[Result, str | None]:
-    """To win, the subject must beat each rule at equal risk, and each that kept the budget as it stands."""
-    best = leanest(rules)
+def _rules_ahead(own: Standing, rules: list[Standing]) -> list[Standing]:
+    """The leanest first. Users act on a rule's win, so it must hold like for like."""
+    leads = [(rule.hosts, rule) for rule in rules if rule.beats(own)]
+    leads += [
+        (rule.hosts_at_equal_risk, rule)
+        for rule in rules
+        if _clearly_fewer(rule.by_seed_at_equal_risk, own.by_seed_at_equal_risk)
+    ]
+    return [rule for _, rule in sorted(leads, key=lambda lead: lead[0])]
+
+
+def _decide(own: Standing | None, rules: list[Standing]) -> tuple[Result, Standing | None, Standing | None]:
+    """The result, the winner and the rule that is ahead. A rule wins only if it can be deployed."""
     if own is None or own.budget == "broken":
-        return "broke_budget" if own else "no_learner", best.policy if best else None
+        return "broke_budget" if own else "no_learner", leanest(r for r in rules if r.deployable), None
     if not rules:
-        return "unopposed", None
-    to_beat = [(best.hosts, best.policy)] if best else []
-    to_beat += [(rival.hosts_at_equal_risk, rival.policy)] if rival else []
-    hosts, rule = min(to_beat, default=(math.inf, ""))
-    if own.hosts < hosts * (1 - TIE):
-        return "won", own.policy
-    # Users act on a rule's win, so it must hold like for like: both with hindsight, or both without.
-    if rival and rival.hosts_at_equal_risk < own.hosts_at_equal_risk * (1 - TIE):
-        return "lost", rule
-    return ("lost", best.policy) if best and best.hosts < own.hosts * (1 - TIE) else ("tied", None)
+        return "unopposed", None, None
+    to_beat = [rule.by_seed for rule in rules if rule.budget == "kept"]
+    to_beat += [rule.by_seed_at_equal_risk for rule in rules if not math.isnan(rule.hosts_at_equal_risk)]
+    if all(_clearly_fewer(own.by_seed, hosts) for hosts in to_beat):
+        return "won", own, None
+    if ahead := _rules_ahead(own, rules):
+        return (
+            "lost",
+            next((rule for rule in ahead if rule.deployable and rule.budget != "broken"), None),
+            ahead[0],
+        )
+    return "tied", None, None
 
 
-def judge(backtest: Backtest, risk: float, subject: str | None = None, by_peak: bool = False) -> Verdict:
-    """Judges `subject`, by default `subject_of` the policies, against every rule of the back-test."""
-    subject = subject or subject_of(backtest.kinds)
+def judge(
+    backtest: Backtest, risk: float, by_peak: bool = False, undeployable: Collection[str] = ()
+) -> Verdict:
+    """Judges the `subject_of` the policies against every rule of the back-test."""
+    subject = subject_of(backtest.kinds)
     results, measure = backtest.results, "hosts_peak" if by_peak else "hosts_mean"
     own_risk = equal_risk.hot_rate(results[results["policy"] == subject]) if subject else math.nan
-    needs = equal_risk.hosts_by_policy(results, backtest.frontier, own_risk, measure)
-    standings = {name: _standing(backtest, name, risk, measure, needs[name]) for name in backtest.kinds}
+    standings = {
+        name: _standing(backtest, name, name not in undeployable, risk, measure, own_risk)
+        for name in backtest.kinds
+    }
     own = standings[subject] if subject else None
     rules = [standing for standing in standings.values() if standing.kind == "rule" and standing is not own]
     reached = [rule for rule in rules if not math.isnan(rule.hosts_at_equal_risk)]
     rival, best = min(reached, key=lambda rule: rule.hosts_at_equal_risk, default=None), leanest(rules)
-    result, winner = _decide(own, rules, rival)
+    result, winner, ahead = _decide(own, rules)
     measured = own or best or next(iter(standings.values()))
     return Verdict(
         risk=risk,
@@ -155,7 +195,8 @@ def judge(backtest: Backtest, risk: float, subject: str | None = None, by_peak: 
         frontier=pooled_frontier(backtest.frontier),
         subject=subject,
         result=result,
-        winner=winner,
+        winner=winner.policy if winner else None,
+        ahead=ahead.policy if ahead else None,
         best_rule=best.policy if best else None,
         rival=rival.policy if rival else None,
         saving=1 - own.hosts / rival.hosts_at_equal_risk if own and rival else math.nan,

@@ -52,10 +52,10 @@ def _policies(settings: BacktestSettings, own: Mapping[str, Policy]) -> dict[str
     return policies
 
 
-def to_deploy(verdict: Verdict, policies: Mapping[str, Policy]) -> str | None:
-    """The winner, if it can be deployed and broke no budget. Else the leanest that can and kept it."""
-    able = {name: each for name, each in verdict.standings.items() if not policies[name].why_not_deployable}
-    if verdict.winner in able and able[verdict.winner].budget != "broken":
+def to_deploy(verdict: Verdict) -> str | None:
+    """The winner, if it can be deployed. Else the leanest policy that can, and that kept the budget."""
+    able = {name: each for name, each in verdict.standings.items() if each.deployable}
+    if verdict.winner in able:
         return verdict.winner
     best = leanest(each for each in able.values() if each.kind == "rule" or each.policy == verdict.subject)
     return best.policy if best else None
@@ -72,11 +72,11 @@ def _train_command(name: str, policy: Policy, settings: BacktestSettings, in_mem
 def _deployment(
     verdict: Verdict, policies: Mapping[str, Policy], settings: BacktestSettings, task: Task, in_memory: bool
 ) -> Deployment:
-    name, winner = to_deploy(verdict, policies), verdict.winner
+    name, leader = to_deploy(verdict), verdict.ahead or verdict.winner
     aside = ""
-    if winner and winner != name:
-        why = policies[winner].why_not_deployable or "without hindsight it broke the budget"
-        aside = f"{winner} cannot be deployed: {why}. "
+    if leader and leader != name:
+        why = policies[leader].why_not_deployable or "without hindsight it broke the budget"
+        aside = f"{leader} cannot be deployed: {why}. "
     if name is None:
         return Deployment(f"{aside}No policy that can be deployed kept the budget.")
     if name == CURRENT:
@@ -89,7 +89,7 @@ def _deployment(
         )
     if name not in (*settings.backtest.policies, *POLICIES):
         return Deployment(f"{aside}To deploy {name}, pass it to protorail_jax.train as `policy`.")
-    which = name if name == winner else f"{name}, the leanest deployable policy within the budget"
+    which = name if name == verdict.winner else f"{name}, the leanest deployable policy within the budget"
     return Deployment(f"{aside}To deploy {which}:", _train_command(name, policies[name], settings, in_memory))
 
 
@@ -147,7 +147,8 @@ def run(
         _, trained = unwrapped(policies[name], backtest.calibrated[name].state)
         check_targets(votes, [*trained.names[0].values()])
     lines = feedback.finish(rows)
-    verdict = judge(backtest, settings.risk.risk, by_peak=site.placement == "planned")
+    undeployable = [name for name, policy in policies.items() if policy.why_not_deployable]
+    verdict = judge(backtest, settings.risk.risk, site.placement == "planned", undeployable)
     conditions = Conditions(site, settings.risk, settings.current, settings.expert)
     deployment = _deployment(verdict, policies, settings, task, table is not None)
     done = Backtested(conditions, trace, audit, policies, placed, backtest, verdict, deployment)
@@ -167,7 +168,7 @@ def run(
         return dataclasses.replace(model, caution=caution, platform=settings.platform.platform)
 
     chosen = settings.keep.checkpoint_of
-    kept = chosen if chosen in policies else to_deploy(verdict, policies)
+    kept = chosen if chosen in policies else to_deploy(verdict)
     if chosen is None:
         kept = kept or shown
         if kept and (why := checkpoint.why_not_storable(tested(kept))):

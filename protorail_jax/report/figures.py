@@ -1,12 +1,14 @@
 """What all plots share. They use matplotlib's objects alone, so they need no display and keep no state."""
 
+import functools
 import io
-import warnings
 from pathlib import Path
 
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from protorail_jax.core import files
 from protorail_jax.core.text import printable
@@ -39,11 +41,28 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
+@functools.cache
+def _font_with(letter: str) -> str | None:
+    """An installed family that can draw `letter`. Matplotlib's last resort has only a box for each."""
+    fonts = [font for font in font_manager.fontManager.ttflist if not font.name.startswith("Last Resort")]
+    fonts.sort(key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name, font.name))
+    able = (font.name for font in fonts if font_manager.get_font(font.fname).get_char_index(ord(letter)))
+    return next(able, None)
+
+
+def _make_legible(text: Text) -> None:
+    """Adds the fonts that a name needs. A letter that no font has is written as its code."""
+    fonts = {letter: _font_with(letter) for letter in text.get_text() if not letter.isascii()}
+    text.set_fontfamily([*text.get_fontfamily(), *dict.fromkeys(filter(None, fonts.values()))])
+    codes = {ord(letter): ascii(letter)[1:-1] for letter, font in fonts.items() if not font}
+    text.set_text(text.get_text().translate(codes))
+
+
 def png(figure: Figure) -> bytes:
+    for text in figure.findobj(Text):
+        _make_legible(text)
     content = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
-        FigureCanvasAgg(figure).print_png(content, metadata={"Software": None})
+    FigureCanvasAgg(figure).print_png(content, metadata={"Software": None})
     return content.getvalue()
 
 

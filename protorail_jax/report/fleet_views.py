@@ -22,12 +22,12 @@ from protorail_jax.telemetry.trace import Trace
 
 
 class Group(NamedTuple):
-    """A prototype, and the VMs that are nearest to it on the last day of the test."""
+    """A prototype, and the VMs that are nearest to it in the last hour of the test."""
 
     prototype: Prototype
     panel: Panel
-    rate: float  # of the panel's members, weighted by vCPUs, before caution; NaN without any
-    last_vms: np.ndarray  # indices of those that are nearest in the last hour
+    rate: float  # of those VMs, weighted by vCPUs, before caution; NaN without any
+    vms: np.ndarray  # their indices
 
 
 def _week_before(fleet: Fleet, vms: np.ndarray, hour: int) -> np.ndarray:
@@ -69,15 +69,14 @@ def groups_of(
     nearest = np.where(rated, nearest, -1)
     groups = []
     for prototype in prototypes:
-        # VMs pass from one prototype to another in a day, so members are taken at the exemplar's time of day.
+        # VMs pass from one prototype to another in a day, so the band is taken at the exemplar's time of day.
         exemplar_hour = (np.datetime64(prototype.until.removesuffix("Z"), "h") - trace.start).astype(int)
         step = (exemplar_hour - day[0]) % HOURS_PER_DAY
-        vms = np.flatnonzero(nearest[step] == prototype.slot)
-        sizes = fleet.vcpus[vms, day[step]]
-        rate = np.average(rates[step, vms], weights=sizes) if len(vms) else np.nan
-        exemplar, members = np.array(prototype.trajectory, float), _week_before(fleet, sample(vms), day[step])
-        panel = Panel(prototype.name, exemplar, f"VM {prototype.vm_id}", members, len(vms))
-        groups.append(Group(prototype, panel, float(rate), np.flatnonzero(nearest[-1] == prototype.slot)))
+        alike, vms = (np.flatnonzero(nearest[at] == prototype.slot) for at in (step, -1))
+        rate = np.average(rates[-1, vms], weights=fleet.vcpus[vms, last_hour]) if len(vms) else np.nan
+        exemplar, weeks = np.array(prototype.trajectory, float), _week_before(fleet, sample(alike), day[step])
+        panel = Panel(prototype.name, exemplar, f"VM {prototype.vm_id}", weeks, len(vms))
+        groups.append(Group(prototype, panel, float(rate), vms))
     return sorted(groups, key=lambda group: -group.panel.member_count)
 
 
@@ -94,7 +93,7 @@ def vm_columns(run: Backtested, groups: list[Group]) -> dict[str, Any]:
     last_vcpus = vcpus[np.arange(len(vms)), last_live(live)]
     prototype = np.full(len(trace.vm_ids), -1)
     for index, group in enumerate(groups):
-        prototype[group.last_vms] = index
+        prototype[group.vms] = index
 
     def rounded(values: np.ndarray, decimals: int) -> list[float]:
         return np.round(values.astype(float), decimals).tolist()

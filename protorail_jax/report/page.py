@@ -48,10 +48,12 @@ def render(
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters.update(base64=_base64, trajectory_path=_trajectory_path)
     style, script = map(templating.template_text, ("report.css", "report.js"))
+    own, results = wording.featured(run.verdict), run.backtest.results
     return environment.get_template("report.html.j2").render(
         run=run,
         verdict=run.verdict,
-        own=wording.featured(run.verdict),
+        own=own,
+        peaks=results[results["policy"] == own.policy].groupby("seed")["hosts_peak"].max().tolist(),
         compared=compared(run),
         groups=groups,
         band_path=_band_path,

@@ -68,7 +68,7 @@ def prototype_figure(
         axes.margins(x=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=(1, 2, 2.5, 5, 10)))
-        axes.set_ylim(0, 1.05 * panel.ceiling)
+        axes.set_ylim(0, 1.05 * max(each.ceiling for each in panels))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), frameon=False, fontsize=8, ncols=3, loc="lower right"

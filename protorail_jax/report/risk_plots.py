@@ -83,11 +83,7 @@ def _draw_frontiers(axes: Axes, verdict: Verdict, title: str, highest: float, co
             # A larger budget never costs hosts, so each line runs on to the right.
             (line,) = axes.plot([1, *hot_rate], [hosts[0], *hosts], **look)
             line.set_marker("")
-        (mark,) = axes.plot(
-            standing.hot_rate,
-            standing.hosts if verdict.by_peak and column == "hosts_peak" else getattr(standing, column),
-            **look,
-        )
+        (mark,) = axes.plot(standing.hot_rate, getattr(standing, column), **look)
         mark.set_zorder(line.get_zorder() + 3)  # above every line
     _risk_scale(axes, "x", verdict.risk, highest)
     axes.set_title(title, loc="left", size=9, color=figures.MUTED)
@@ -115,7 +111,7 @@ def frontier_figure(verdict: Verdict, label: str, synthetic: bool, narrow: bool 
     marks = [standing.hosts_mean for standing in standings if standing.policy in contenders]
     at_budget = [standing.hosts_at_budget for standing in standings if standing.kind != "bound"]
     near.set_ylim(0.8 * np.nanmin([*marks, *at_budget]), 1.25 * max(marks))
-    _draw_frontiers(buy, verdict, "Hosts to buy", close, "hosts_peak")
+    _draw_frontiers(buy, verdict, "Peak hosts: the mean of the seeds", close, "hosts_peak")
     peaks = [standing.hosts_peak for standing in standings if standing.policy in contenders]
     buy.set(ylabel="Hosts in the fullest hour", ylim=(0.9 * min(verdict.floor, *peaks), 1.25 * max(peaks)))
     buy.axhline(verdict.floor, color=figures.INK, linewidth=1)

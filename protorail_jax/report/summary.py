@@ -18,26 +18,26 @@ class TableColumn(NamedTuple):
 
 
 _COLUMNS = (
-    TableColumn("hosts mean", "hosts to power, on average"),
-    TableColumn("hosts peak", "hosts to buy"),
+    TableColumn("to power", "hosts in use, on average"),
+    TableColumn("to buy", "in the fullest hour of any seed"),
     TableColumn("hot rate", "share of host-hours over the hot line"),
     TableColumn("95% interval", "of the hot rate"),
     TableColumn("cores over", "how far a hot host was over the line"),
-    TableColumn("at budget", "hosts to power, with caution chosen in hindsight"),
-    TableColumn("to buy", "the same for hosts to buy"),
-    TableColumn("equal risk", "hosts at the judged learner's hot rate"),
+    TableColumn("budget mean", "hosts at the budget, in hindsight"),
+    TableColumn("budget peak", "the same for the seeds' mean peak"),
 )
 
 
 def columns(verdict: Verdict) -> tuple[TableColumn, ...]:
-    return _COLUMNS if verdict.subject else _COLUMNS[:-1]
+    equal_risk = TableColumn("equal risk", f"{wording.measure(verdict)} at {verdict.subject}'s hot rate")
+    return (*_COLUMNS, equal_risk) if verdict.subject else _COLUMNS
 
 
 def cells(verdict: Verdict, standing: Standing) -> list[str]:
     """One for each of the `columns`."""
     return [
         wording.hosts(standing.hosts_mean),
-        f"{wording.to_buy(standing):,}",
+        f"{standing.to_buy:,}",
         wording.percent(standing.hot_rate),
         wording.interval(standing),
         f"{standing.severity_cores:.1f}" if standing.hot_rate else "-",
@@ -45,6 +45,10 @@ def cells(verdict: Verdict, standing: Standing) -> list[str]:
         wording.hosts(standing.peak_at_budget),
         wording.hosts(standing.hosts_at_equal_risk),
     ][: len(columns(verdict))]
+
+
+def floor_cells(verdict: Verdict) -> list[str]:
+    return [wording.hosts(verdict.floor) * (column.heading == "budget peak") for column in columns(verdict)]
 
 
 def ranked(verdict: Verdict) -> list[Standing]:

@@ -24,23 +24,18 @@ def policy_table(verdict: Verdict) -> Table:
         name = Text.assemble(standing.policy, (" !" * over, "red"), " *" * (standing.kind == "bound"))
         style = "bold" if standing.policy in (verdict.subject, verdict.winner) else None
         table.add_row(name, *summary.cells(verdict, standing), style=style)
-    floor = [
-        wording.hosts(verdict.floor) if each.heading == "to buy" else "" for each in summary.columns(verdict)
-    ]
-    table.add_row("pooled floor", *floor, style="dim")
+    table.add_row("pooled floor", *summary.floor_cells(verdict), style="dim")
     return table
 
 
 def _legend(verdict: Verdict) -> str:
     standings = verdict.standings.values()
     notes = [
-        "Caution was calibrated on the past. 'at budget', 'to buy': hosts mean and peak",
-        "with it chosen in hindsight.",
+        "Caution was calibrated on the past. 'to buy': the fullest hour of any seed. 'budget mean',",
+        "'budget peak': means over seeds, with caution chosen in hindsight.",
     ]
     if verdict.subject:
-        notes.append(
-            f"'equal risk': hosts {'peak' if verdict.by_peak else 'mean'} at {verdict.subject}'s hot rate."
-        )
+        notes.append(f"'equal risk': {summary.columns(verdict)[-1].meaning}.")
     notes += ["! over budget."] * any(standing.budget != "kept" for standing in standings)
     notes += ["* sees each period's peak ahead, as no operator can."] * any(
         standing.kind == "bound" for standing in standings

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from protorail_jax.baselines.simple_rules import Static
 from protorail_jax.core.text import percent
 from protorail_jax.evaluation import frontier
-from protorail_jax.evaluation.verdict import TIE, Standing, Verdict, leanest
+from protorail_jax.evaluation.verdict import Standing, Verdict, leanest
 from protorail_jax.report.backtested import CURRENT, Conditions
 
 MEMORY_LIMITS, MEMORY_MATTERS = 0.5, 0.1  # shares of the host-hours that are fuller in memory than in CPU
@@ -37,24 +39,22 @@ def difference(own: float, other: float) -> str:
 
 
 def featured(verdict: Verdict) -> Standing:
-    """The policy to size the fleet by: the subject, or the winner if the subject broke the budget."""
-    name = verdict.winner if verdict.result in ("broke_budget", "no_learner") else None
+    """The policy to size the fleet by: the winner, else the subject."""
     fallback = min(verdict.standings.values(), key=lambda other: (other.kind == "bound", other.hot_rate))
-    return verdict.standings[name or verdict.subject or fallback.policy]
+    return verdict.standings[verdict.winner or verdict.subject or fallback.policy]
 
 
 def _fixed_ratio(verdict: Verdict, settings: Conditions) -> tuple[str, Standing]:
     """The ratio that keeps the budget when held fixed. The controlled run can drift far from it."""
     static, swept = verdict.standings["static"], verdict.frontier[verdict.frontier["policy"] == "static"]
-    caution, mean, peak = (
-        frontier.hosts_at(swept[column].to_numpy(), swept["hot_rate"].to_numpy(), verdict.risk)
-        for column in ("caution", "hosts_mean", "hosts_peak")
-    )
+    shares = frontier.shares_at(swept["caution"].to_numpy(), swept["hot_rate"].to_numpy(), verdict.risk)
+    caution, mean, most = shares @ swept[["caution", "hosts_mean", "to_buy"]].to_numpy()
     if math.isnan(mean):
         return "the static ratio, as the controller moved it", static
     ratio = settings.site.admit_share / min(Static.rate * caution, 1)
     hot_rate = min(verdict.risk, swept["hot_rate"].max())
-    fixed = dataclasses.replace(static, hosts_mean=mean, hosts_peak=peak, hot_rate=hot_rate, budget="kept")
+    to_buy = math.ceil(round(most, 6))
+    fixed = dataclasses.replace(static, hosts_mean=mean, to_buy=to_buy, hot_rate=hot_rate, budget="kept")
     return f"a fixed ratio of {ratio:.1f}:1, chosen in hindsight", fixed
 
 
@@ -70,42 +70,63 @@ def yardsticks(verdict: Verdict, settings: Conditions) -> list[tuple[str, Standi
         )
     if verdict.subject:
         labels.setdefault(verdict.subject, verdict.subject)
-    shown = [standings[name] for name in labels if name in standings]
+    shown = [standings[name] for name in labels if name in standings and name != featured(verdict).policy]
     shown.sort(key=lambda standing: standing.hosts_mean)
-    return [(labels[other.policy], other) for other in shown if other.policy != featured(verdict).policy]
+    return [(labels[other.policy] + _if_undeployable(other), other) for other in shown]
+
+
+def _if_undeployable(standing: Standing) -> str:
+    return "" if standing.deployable else " (not deployable)"
+
+
+def measure(verdict: Verdict) -> str:
+    """What the verdict counts."""
+    return "peak hosts" if verdict.by_peak else "hosts"
+
+
+def _loss(verdict: Verdict, own: Standing) -> str:
+    rule, noun = verdict.standings[verdict.winner or verdict.ahead or ""], measure(verdict)
+    if rule.beats(own):
+        start, lead = (
+            "A rule wins",
+            (
+                f"{rule.policy} kept the budget with {difference(rule.hosts, own.hosts)} {noun} "
+                f"than {own.policy} ({hosts(rule.hosts)} against {hosts(own.hosts)})"
+            ),
+        )
+    else:
+        start, lead = (
+            "A rule wins with hindsight",
+            (
+                f"{rule.policy} needs {hosts(rule.hosts_at_equal_risk)} {noun} at equal risk, "
+                f"against {hosts(own.hosts)} for {own.policy} as calibrated{_own_hindsight(own)}"
+            ),
+        )
+    return f"{start}: {lead}." if verdict.winner else f"No winner: {lead}, but it cannot be deployed."
 
 
 def headline(verdict: Verdict) -> str:
     """Who won, and by how much, in one sentence."""
-    own, subject, winner = featured(verdict), verdict.subject, verdict.winner
-    noun = "hosts to buy" if verdict.by_peak else "hosts"
+    own, subject, noun = featured(verdict), verdict.subject, measure(verdict)
     if verdict.result in ("broke_budget", "no_learner"):
         start = f"{subject} broke the risk budget" if subject else "No learner was run"
-        if winner:
-            return f"{start}. {winner} wins: it kept the budget with {hosts(own.hosts)} {noun}."
-        return f"{start}, and no rule in this run kept the budget: there is no winner."
+        if verdict.winner:
+            leanest_rule = f"{own.policy} is the leanest deployable rule that kept the budget"
+            return f"{start}. {leanest_rule}, with {hosts(own.hosts)} {noun}."
+        return f"{start}, and no deployable rule in this run kept the budget: there is no winner."
+    if verdict.result == "lost":
+        return _loss(verdict, verdict.standings[subject or ""])
     aside = f" It ran over the budget, at {percent(own.hot_rate)}." if own.budget == "near" else ""
+    aside += "" if own.deployable else " It cannot be deployed."
     if verdict.result == "unopposed":
         return f"{subject} needs {hosts(own.hosts)} {noun}; no rule was run to compare it with.{aside}"
     if verdict.result == "tied":
         return f"A tie: at equal risk, neither {subject} nor the best rule clearly needs fewer {noun}.{aside}"
-    if verdict.result == "won":
-        if not verdict.rival:
-            return f"{subject} wins: no rule reached its hot rate of {percent(own.hot_rate)}.{aside}"
-        fewer = f"{verdict.saving:.0%} fewer {noun} than {verdict.rival}"
-        counts = f"{hosts(own.hosts)} against {hosts(verdict.standings[verdict.rival].hosts_at_equal_risk)}"
-        return f"{subject} wins: {fewer}, the best rule at equal risk ({counts}).{aside}"
-    assert winner is not None
-    rule = verdict.standings[winner]
-    if rule.budget == "kept" and rule.hosts < own.hosts * (1 - TIE):
-        return (
-            f"A rule wins: {winner} kept the budget with {difference(rule.hosts, own.hosts)} {noun} "
-            f"than {subject} ({hosts(rule.hosts)} against {hosts(own.hosts)})."
-        )
-    return (
-        f"A rule wins with hindsight: {winner} needs {hosts(rule.hosts_at_equal_risk)} {noun} at equal risk, "
-        f"against {hosts(own.hosts)} for {subject} as calibrated{_own_hindsight(own)}."
-    )
+    if not verdict.rival:
+        return f"{subject} wins: no rule reached its hot rate of {percent(own.hot_rate)}.{aside}"
+    fewer = f"{verdict.saving:.0%} fewer {noun} than {verdict.rival}"
+    counts = f"{hosts(own.hosts)} against {hosts(verdict.standings[verdict.rival].hosts_at_equal_risk)}"
+    return f"{subject} wins: {fewer}, the best rule at equal risk ({counts}).{aside}"
 
 
 def _own_hindsight(own: Standing) -> str:
@@ -114,19 +135,19 @@ def _own_hindsight(own: Standing) -> str:
     return "" if same else f" ({hosts(own.hosts_at_equal_risk)} with the same hindsight)"
 
 
-def _to_buy(verdict: Verdict) -> Iterator[Finding]:
+def _peak(verdict: Verdict) -> Iterator[Finding]:
     own = featured(verdict)
     reached = [each for each in verdict.standings.values() if not math.isnan(each.peak_at_budget)]
     rules = [each for each in reached if each.kind == "rule" and each is not own]
     shown = [own] * (own in reached) + sorted(rules, key=lambda each: each.peak_at_budget)[:1]
     needs = " and ".join(f"{hosts(each.peak_at_budget)} with {each.policy}" for each in shown)
     floor = f"The pooled floor is {hosts(verdict.floor)}: the fleet's summed use on one large host."
-    yield Finding("To buy", f"At the budget, in hindsight: {needs}. {floor}" if needs else floor)
+    yield Finding("Peak", f"The mean peak at the budget, in hindsight: {needs}. {floor}" if needs else floor)
 
 
 def _hosts(verdict: Verdict, settings: Conditions) -> Iterator[Finding]:
     own = featured(verdict)
-    text = f"{own.policy} powers {hosts(own.hosts_mean)} on average, and needs {to_buy(own):,} at the peak."
+    text = f"{own.policy} powers {hosts(own.hosts_mean)} on average, and needs {own.to_buy:,} to buy."
     yield Finding("Hosts", text)
     for label, other in yardsticks(verdict, settings):
         text = (
@@ -135,15 +156,11 @@ def _hosts(verdict: Verdict, settings: Conditions) -> Iterator[Finding]:
             f"{own.policy} needs {difference(own.hosts_mean, other.hosts_mean)}."
         )
         yield Finding("Hosts", text)
-    yield from _to_buy(verdict)
+    yield from _peak(verdict)
     best = verdict.standings.get(verdict.best_rule or "")
-    if best and not verdict.by_peak and verdict.result == "won" and to_buy(best) <= to_buy(own):
-        text = f"The gain is in hosts to power, not to buy: {best.policy} needs {to_buy(best):,} at the peak."
+    if best and not verdict.by_peak and verdict.result == "won" and best.to_buy <= own.to_buy:
+        text = f"The gain is in hosts to power, not to buy: {best.policy} needs {best.to_buy:,} at the peak."
         yield Finding("Peak", text, warns=True)
-
-
-def to_buy(standing: Standing) -> int:
-    return math.ceil(standing.hosts_peak)
 
 
 def _risk(verdict: Verdict) -> Finding:
@@ -160,20 +177,39 @@ def _risk(verdict: Verdict) -> Finding:
     return Finding("Risk", f"{text} This is a measurement, not a guarantee.", warns=own.budget != "kept")
 
 
+def _span(counts: np.ndarray) -> str:
+    return " to ".join(dict.fromkeys(map(hosts, (counts.min(), counts.max()))))
+
+
+def _seeds(own: Standing, rival: Standing) -> Finding:
+    ours, theirs = own.by_seed, rival.by_seed_at_equal_risk
+    if len(ours) == 1:
+        return Finding("Seeds", "One seed cannot show whether a gain holds. Raise --seeds.", warns=True)
+    fewer, more = int((ours < theirs).sum()), int((ours > theirs).sum())
+    text = (
+        f"{own.policy} needs fewer than that rule in {fewer} of {len(ours)} seeds, and more in {more}: "
+        f"{_span(ours)}, against {_span(theirs)}."
+    )
+    return Finding("Seeds", text + " A gain that a seed reverses is no win." * bool(fewer and more))
+
+
 def _equal_risk(verdict: Verdict) -> Iterator[Finding]:
     if not verdict.subject:
         return
-    own, noun = verdict.standings[verdict.subject], "hosts to buy" if verdict.by_peak else "hosts"
+    own, noun = verdict.standings[verdict.subject], measure(verdict)
     if verdict.rival:
-        needed = verdict.standings[verdict.rival].hosts_at_equal_risk
+        rival = verdict.standings[verdict.rival]
+        needed = rival.hosts_at_equal_risk
         text = (
-            f"At {own.policy}'s hot rate of {percent(own.hot_rate)}, the leanest rule is {verdict.rival} "
-            f"with {hosts(needed)} {noun}, its caution chosen in hindsight. As calibrated, {own.policy} "
-            f"needs {difference(own.hosts, needed)}: {hosts(own.hosts)}{_own_hindsight(own)}."
+            f"At {own.policy}'s hot rate of {percent(own.hot_rate)}, the leanest rule is {verdict.rival}"
+            f"{_if_undeployable(rival)} with {hosts(needed)} {noun}, its caution chosen in hindsight. "
+            f"As calibrated, {own.policy} needs {difference(own.hosts, needed)}: "
+            f"{hosts(own.hosts)}{_own_hindsight(own)}."
         )
         yield Finding("Equal risk", text)
+        yield _seeds(own, rival)
     best = leanest(other for other in verdict.standings.values() if other.kind == "learner")
-    if best and best is not own and (own.budget == "broken" or best.hosts < own.hosts * (1 - TIE)):
+    if best and best is not own and (own.budget == "broken" or best.beats(own)):
         text = f"{best.policy} did better: {hosts(best.hosts)} {noun}, within the budget."
         yield Finding("Learners", text)
 

@@ -68,10 +68,10 @@ def test_a_reports_prototypes_have_the_members_and_rates_that_are_advised(table,
     groups = groups_of(model.policy, model.parameters, now, trace, last, most_vms)
 
     advised = by_vm(before(table, 1), model).drop("vm-00")
-    assert sum(len(group.last_vms) for group in groups) == len(advised)
-    for group in filter(lambda group: len(group.last_vms), groups):
+    assert sum(len(group.vms) for group in groups) == len(advised)
+    for group in filter(lambda group: len(group.vms), groups):
         own = advised[advised["prototype"] == group.prototype.name]
-        assert [trace.vm_ids[vm] for vm in group.last_vms] == list(own.index)
+        assert [trace.vm_ids[vm] for vm in group.vms] == list(own.index)
         rate = np.average(scipy.special.expit(own["logit"]), weights=own["vcpus"])
         assert group.rate == pytest.approx(rate, abs=2e-6)
 

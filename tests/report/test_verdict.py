@@ -45,7 +45,7 @@ def hours_of(result):
     return pd.DataFrame(labels | {"timestamp": timestamp, "hosts": result["hosts_mean"], "hot": hot})
 
 
-def verdict_of(*results, curves=None, risk=RISK):
+def verdict_of(*results, curves=None, risk=RISK, undeployable=()):
     """`curves` gives frontiers as (hosts, hot rate) pairs; by default one is the calibrated point."""
     curves = curves or {}
     swept = [result for result in results if result["policy"] not in curves]
@@ -59,7 +59,7 @@ def verdict_of(*results, curves=None, risk=RISK):
         calibrated={r["policy"]: Calibrated(None, None, None, None, r["host_hours"]) for r in results},
         kinds={result["policy"]: KINDS.get(result["policy"], "rule") for result in results},
     )
-    return judge(backtest, risk)
+    return judge(backtest, risk, undeployable=undeployable)
 
 
 def said(verdict, memory_known=True, **settings):
@@ -121,6 +121,34 @@ def test_a_win_that_saves_no_host_at_the_peak_says_so():
     assert "not to buy: vpa needs 27 at the peak" in said(verdict_of(ours | {"hosts_peak": 28}, vpa))
 
 
+@pytest.mark.parametrize(
+    ("ours", "result"),
+    [((18, 18, 20), "won"), ((15, 15, 21), "tied"), ((25, 25, 19), "tied"), ((25, 25, 20), "lost")],
+)
+def test_a_gain_that_one_seed_reverses_is_no_win(ours, result):
+    rows = [row("protorail", hosts, 0, seed) for seed, hosts in enumerate(ours)]
+    verdict = verdict_of(*rows, *(row("vpa", 20, 0, seed) for seed in range(3)))
+    assert verdict.result == result
+    assert f"{min(ours)}.0 to {max(ours)}.0, against 20.0." in said(verdict)
+    assert ("A gain that a seed reverses" in said(verdict)) == (result == "tied")
+
+
+def test_a_rule_that_cannot_be_deployed_never_wins_but_denies_the_learner_its_win():
+    def judged(ours, vpa):
+        return verdict_of(ours, row("n_sigma", 15, 0), row("vpa", vpa, 0), undeployable=["n_sigma"])
+
+    verdict = judged(row("protorail", 20, 0), vpa=25)
+    assert (verdict.result, verdict.winner, verdict.ahead) == ("lost", None, "n_sigma")
+    assert wording.headline(verdict) == (
+        "No winner: n_sigma kept the budget with 25% fewer hosts than protorail (15.0 against 20.0), "
+        "but it cannot be deployed."
+    )
+    verdict = judged(row("protorail", 20, 0), vpa=18)
+    assert verdict.winner == wording.featured(verdict).policy == "vpa"
+    assert "n_sigma (not deployable): 15.0 hosts" in said(verdict)
+    assert judged(row("protorail", 20, 0.05), vpa=25).winner == "vpa"
+
+
 def test_a_tie():
     verdict = verdict_of(row("protorail", 100, 0.005), row("vpa", 101, 0.005))
     assert (verdict.result, verdict.winner) == ("tied", None)
@@ -132,7 +160,7 @@ def test_a_learner_that_broke_the_budget_never_wins():
     assert verdict.saving > 0
     assert (verdict.result, verdict.winner, verdict.best_rule) == ("broke_budget", "vpa", "vpa")
     assert wording.featured(verdict).policy == "vpa"
-    assert "protorail broke the risk budget. vpa wins" in said(verdict)
+    assert "protorail broke the risk budget. vpa is the leanest deployable rule" in said(verdict)
     assert "Over it in the test: protorail, krr." in said(verdict)
 
 
@@ -187,7 +215,7 @@ def test_seeds_and_folds_are_pooled_by_host_hours():
         row("vpa", 50, 0.0, seed=1, fold=1, severity=0.0),
     )
     vpa = verdict.standings["vpa"]
-    assert (vpa.hosts_mean, vpa.hosts_peak, vpa.hot_rate) == (25, (32 + 52) / 2, 600 / 100_000)
+    assert (vpa.hosts_mean, vpa.hosts_peak, vpa.to_buy, vpa.hot_rate) == (25, 27, 52, 600 / 100_000)
     assert vpa.severity_cores == (400 * 1 + 200 * 4) / 600
     assert vpa.interval[0] < vpa.hot_rate < vpa.interval[1]
     assert verdict.frontier["hot_rate"].tolist() == [vpa.hot_rate]

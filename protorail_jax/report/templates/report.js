@@ -2,6 +2,7 @@
 "use strict";
 
 const PAGE_ROWS = 20;
+const PRINTED_ROWS = 2000;
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("vm-data").textContent);
 const named = ({ names, index }) => index.map((at) => names[at] ?? "");
@@ -19,11 +20,13 @@ const columns = [
 ].filter(Boolean);
 
 const textColumns = columns.filter((column) => !column.format);
-const searchable = data.id.map((_, row) => textColumns.map(({ values }) => values[row]).join(" ").toLowerCase());
+const plain = (text) => text.normalize("NFKC").toLowerCase().trim().replace(/\s+/g, " ");
+const names = data.id.map((_, row) => textColumns.map(({ values }) => plain(values[row])));
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const order = data.id.map((_, row) => row);
 let found = order;
 let first = 0;
+let scope = "";
 
 function cell(tag, column, text) {
   const element = document.createElement(tag);
@@ -33,24 +36,32 @@ function cell(tag, column, text) {
   return element;
 }
 
-function showFrom(start) {
-  first = start;
-  const shown = found.slice(first, first + PAGE_ROWS);
+function draw(start, count) {
+  const shown = found.slice(start, start + count);
   const rows = shown.map((row) => {
     const line = document.createElement("tr");
     line.append(...columns.map((column) => cell("td", column, (column.format ?? String)(column.values[row]))));
     return line;
   });
   byId("vm-table").tBodies[0].replaceChildren(...rows);
-  const [from, to, total] = [first + 1, first + shown.length, found.length].map((n) => n.toLocaleString("en"));
-  byId("count").textContent = found.length ? `${from} to ${to} of ${total}` : "No VM matches";
+  const [from, to, total] = [start + 1, start + shown.length, found.length].map((n) => n.toLocaleString("en"));
+  byId("count").textContent = found.length ? `${from} to ${to} of ${total}${scope}` : "No VM matches";
+}
+
+function showFrom(start) {
+  first = start;
+  draw(first, PAGE_ROWS);
   byId("previous").disabled = first === 0;
   byId("next").disabled = first + PAGE_ROWS >= found.length;
 }
 
+// A whole name finds only what has that name, so that "steady" leaves out "steady 2". Else every word must occur.
 function search() {
-  const words = byId("search").value.toLowerCase().split(/\s+/);
-  found = order.filter((row) => words.every((word) => searchable[row].includes(word)));
+  const text = plain(byId("search").value);
+  const words = text.split(" ");
+  const exact = text ? order.filter((row) => names[row].includes(text)) : [];
+  found = exact.length ? exact : order.filter((row) => words.every((word) => names[row].some((name) => name.includes(word))));
+  scope = text && ` with ${exact.length ? "the name" : "each word of"} “${text}”`;
   showFrom(0);
 }
 
@@ -73,4 +84,6 @@ for (const column of columns) {
 byId("search").addEventListener("input", search);
 byId("previous").addEventListener("click", () => showFrom(first - PAGE_ROWS));
 byId("next").addEventListener("click", () => showFrom(first + PAGE_ROWS));
+addEventListener("beforeprint", () => draw(0, PRINTED_ROWS));
+addEventListener("afterprint", () => showFrom(first));
 sortBy(columns.at(-1));
