@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from protorail_jax.advice.table import read_rows
 from protorail_jax.advice.targets import votes_of
@@ -108,6 +109,9 @@ def run(
     with (
         files.claimed(out) if out else contextlib.nullcontext(),
         spread_over(settings.spread.ray_address) as spread,
+        threadpool_limits(
+            1, "blas"
+        ),  # on a busy machine, threads make the search's small products far slower
     ):
         earlier = previous.read(settings.plan.previous) if settings.plan.previous else None
         root = Path(settings.plan.estate or "").expanduser()
