@@ -16,7 +16,7 @@ import protorail_jax as pr
 from experiments.benchmarks.plan import dealt, week_apart
 from experiments.benchmarks.timing import Row
 
-CORES, MEMORY_GB, ALLOCATED = 64, 512, 0.75
+CORES, MEMORY_GB, ALLOCATED = 128, 512, 0.75  # with half the cores, CPU would limit the plans by use
 
 
 def memory_hosts(vms: pd.DataFrame) -> pd.DataFrame:
