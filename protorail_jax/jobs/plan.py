@@ -80,9 +80,9 @@ def _estate(
 
 
 def _scripts(planned: Planned, estate: Estate, options: PlanOptions) -> dict[str, str]:
-    resized = sizes.resized(estate, options, estate.hours).vms[sizes.SIZES] != estate.vms[sizes.SIZES]
+    shrunk = sizes.resized(estate, options, estate.hours).vms[sizes.SIZES] < estate.vms[sizes.SIZES]
     placement = planned.placement.set_index("vm_id")["host"]
-    vms = estate.vms.assign(planned_host=placement, resized=resized.any(axis=1))
+    vms = estate.vms.assign(planned_host=placement, shrunk=shrunk.any(axis=1))
     if options.goal == "patch":
         return scripts.of_waves(planned.moves, vms, planned.hosts, planned.waves, options.format)
     return scripts.scripts(planned.moves, vms, planned.hosts, options.format)
@@ -109,21 +109,28 @@ def run(
     with (
         files.claimed(out) if out else contextlib.nullcontext(),
         spread_over(settings.spread.ray_address) as spread,
-        threadpool_limits(
-            1, "blas"
-        ),  # on a busy machine, threads make the search's small products far slower
+        # On a busy machine, threads make the search's small products far slower.
+        threadpool_limits(1, "blas"),
     ):
-        earlier = previous.read(settings.plan.previous) if settings.plan.previous else None
         root = Path(settings.plan.estate or "").expanduser()
         with files.locked(root) if manifest else contextlib.nullcontext():
             estate, notices = _estate(settings, table, manifest)
+        earlier = None
+        if settings.plan.previous and estate.trace.vm_ids:
+            earlier = previous.read(Path(settings.plan.previous).expanduser(), estate)
         if estate.trace.vm_ids:
             planned, notices = plan_answer.planned(settings, estate, earlier, notices, listener, spread)
         else:
             planned, notices = plan_answer.allocated(settings, estate, notices)
         lines, blocking = plan_wording.lines(planned.summary), settings.safety.blocking(notices)
         if out:
-            texts = {} if blocking or estate.is_new else _scripts(planned, estate, settings.plan)
+            texts = (
+                {}
+                if blocking or estate.is_new or planned.moves.empty
+                else _scripts(planned, estate, settings.plan)
+            )
+            if earlier:
+                previous.keep_before_replacing(earlier, out)
             if kept_in := plan_files.write(planned, texts, out):
                 lines.append(f"The last plan's rollback is kept in {kept_in}.")
             lines.append(f"Wrote the plan to {out}; open {out / 'report.html'}. No cluster was changed.")

@@ -129,20 +129,15 @@ def _in_order(
     layout, keep = outcome.layout, findings.keep_of(outcome.layout)
     next_hour = int(estate.trace.fleet.first_hour_of_week + estate.hours)
     steps_of = functools.partial(steps.steps_of, keep=keep, next_hour_of_week=next_hour, unresized=unresized)
-    limited = options.max_moves is not None
-    if options.goal != "patch":
-        ordered = steps_of(layout)
-        safe_hours = ordered.safe_hours if len(ordered.table) else None
-        return layout, keep, [ordered], verdict.verdict(outcome, keep, limited) | {"safe_hours": safe_hours}
-    end, each, waves = maintenance.round_of(layout, steps_of)
-    facts = verdict.verdict(outcome._replace(layout=end), keep, limited)
+    if options.goal == "patch":
+        layout, ordered, waves = maintenance.round_of(layout, steps_of)
+    else:
+        ordered, waves = [steps_of(layout)], []
+    facts = verdict.verdict(outcome._replace(layout=layout), keep, options.max_moves is not None, unresized)
     facts["shortfall"] = maintenance.shortfall(waves, layout.cluster.goal.risk) or facts["shortfall"]
-    return (
-        end,
-        keep,
-        each,
-        facts | {"safe_hours": each[0].safe_hours if len(each[0].table) else None, "waves": waves},
-    )
+    hours = [set(each.safe_hours) for each in ordered if len(each.table)]
+    facts |= {"safe_hours": sorted(set.intersection(*hours)) if hours else None, "waves": waves}
+    return layout, keep, ordered, facts
 
 
 def _without_resize(
@@ -211,7 +206,8 @@ def planned(
     )
     needs = needs_of(estate, options, estate.hours)
     asked = clusters = clusters_of(estate, needs, options)
-    notices = [*notices, *checks.of_estate(estate, needs), *sizes.too_small(advised, estate)]
+    notices = [*notices, *checks.of_estate(estate, needs), *sizes.notices_of(advised, estate, options)]
+    notices += refresh.notices_of(kinds)
     notices += memory.notices_of(estate.trace, asked) if options.memory == "used" else ()
     extras: Facts = {"previous": earlier and previous.facts_of(earlier, estate, asked), "resize": None}
     if earlier:
@@ -226,10 +222,10 @@ def planned(
     layouts, keeps, ordered, facts = zip(
         *(_in_order(estate, options, *each) for each in zip(outcomes, before, strict=True)), strict=True
     )
-    hosts = findings.hosts_table(estate, layouts, keeps)
+    hosts = findings.hosts_table(today, layouts, keeps, before)
     notices += checks.of_own_figures(hosts)
     notices += [notice for each in zip(layouts, facts, strict=True) for notice in verdict.notices_of(*each)]
-    notices += maintenance.notices_of(facts, options.spare_hosts) if options.goal == "patch" else ()
+    notices += maintenance.notices_of(facts, hosts, options.spare_hosts) if options.goal == "patch" else ()
     settings.safety.check_strict(notices, "the plan")
     progress(0.3)
 
@@ -243,7 +239,7 @@ def planned(
         }
     by_wave = [each for wave in itertools.zip_longest(*ordered) for each in wave if each]
     moves, placement = steps.moves_table(by_wave), findings.placement_table(estate, layouts, hosts)
-    load = findings.load_table(estate, layouts)
+    load = findings.load_table(estate, layouts, before)
     del asked, clusters, unresized, before, outcomes, layouts, plans  # their scenarios are large
 
     tried = evidence.of_past_weeks(today, options, spread)

@@ -1,5 +1,6 @@
 """A plan as tables: each host before and after, and the placement."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -97,9 +98,11 @@ def _state(layout: Layout, on: np.ndarray, when: str) -> dict[str, np.ndarray]:
     }
 
 
-def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFrame:
+def _cluster_hosts(
+    estate: Estate, after: Layout, keep: np.ndarray, unresized: Cluster | None
+) -> pd.DataFrame:
     cluster = after.cluster
-    before = Layout(cluster, cluster.vms.host)
+    before = Layout(unresized or cluster, cluster.vms.host)
     hot, hours = hot_hours(estate, cluster, before.host, estate.hours, WINDOW_HOURS)
     columns = {
         "keep": keep,
@@ -109,7 +112,7 @@ def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFr
     table = pd.DataFrame(columns, pd.Index(cluster.hosts.name, dtype=str, name="host"))
     table = table.assign(risk_grown=after.odds(), hot_hours_seen=hot, hours_seen=hours)
     if estate.trace.fleet.mem.any():
-        held = memory.hourly_gb(
+        held = memory.measured_gb(
             estate.trace, estate.trace.fleet.mem, estate.vms.loc[cluster.vms.name], estate.hours
         )
         for when, layout in (("before", before), ("after", after)):
@@ -125,9 +128,16 @@ def _cluster_hosts(estate: Estate, after: Layout, keep: np.ndarray) -> pd.DataFr
     ]
 
 
-def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.ndarray]) -> pd.DataFrame:
-    """The rows of hosts.csv."""
-    table = pd.concat(_cluster_hosts(estate, *each) for each in zip(layouts, keeps, strict=True))
+def hosts_table(
+    estate: Estate,
+    layouts: Sequence[Layout],
+    keeps: Sequence[np.ndarray],
+    unresized: Sequence[Cluster | None] = (),
+) -> pd.DataFrame:
+    """The rows of hosts.csv. With new sizes, today's figures are of the `unresized` clusters."""
+    table = pd.concat(
+        _cluster_hosts(estate, *each) for each in itertools.zip_longest(layouts, keeps, unresized)
+    )
     found = [name for name in table if name not in estate.hosts]
     if not estate.is_new:  # a cluster with no known VM may only be missing from the inputs, so it stays
         empty = dict.fromkeys(table, 0) | {
@@ -152,11 +162,13 @@ def hosts_table(estate: Estate, layouts: Sequence[Layout], keeps: Sequence[np.nd
     return table[[*dict.fromkeys(order), *PRICES, *given, "cpu_usage_percent"]].round(6).reset_index()
 
 
-def load_table(estate: Estate, layouts: Sequence[Layout]) -> pd.DataFrame:
+def load_table(
+    estate: Estate, layouts: Sequence[Layout], unresized: Sequence[Cluster | None]
+) -> pd.DataFrame:
     """The rows of load.csv: the hourly peaks of each host that has VMs, as shares of its capacity."""
     parts = []
-    for after in layouts:
-        cluster, before = after.cluster, Layout(after.cluster, after.cluster.vms.host)
+    for after, today in zip(layouts, unresized, strict=True):
+        cluster, before = after.cluster, Layout(today or after.cluster, after.cluster.vms.host)
         seen, shown = np.isfinite(cluster.usage.age), before.used | after.used
         hours = pd.to_datetime(
             estate.trace.timestamps(estate.hours - WINDOW_HOURS + np.flatnonzero(seen)), utc=True

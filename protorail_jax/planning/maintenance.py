@@ -7,7 +7,7 @@ import pandas as pd
 
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import hours_of_week, listed, percent
-from protorail_jax.planner.consolidation import ordering, rules, waves
+from protorail_jax.planner.consolidation import ordering, rules, search, waves
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planning.steps import Steps
 from protorail_jax.planning.verdict import Facts
@@ -19,7 +19,7 @@ class Round(NamedTuple):
     """Of one cluster."""
 
     end: Layout  # with every host back in service
-    steps: list[Steps]  # of wave 0, which mends what is wrong today, and of each further one
+    steps: list[Steps]  # of wave 0, which mends what is wrong today, of each further one, and of a last mend
     waves: list[Facts]
 
 
@@ -27,6 +27,8 @@ def round_of(mended: Layout, steps_of: Callable[[Layout], Steps]) -> Round:
     """A cluster that still breaks a rule gets no waves."""
     cluster, found = mended.cluster, [] if rules.broken(mended) else waves.waves_of(mended)
     layouts = [mended, *(wave.layout for wave in found)]
+    if found:  # the last wave may have left a load that only its own hosts can relieve
+        layouts += [outcome.layout for outcome in search.plans([cluster.starting_at(layouts[-1].host)])]
     steps = [
         each._replace(table=each.table.assign(good_stop="no", wave=number))
         for number, each in enumerate(map(steps_of, layouts))
@@ -37,7 +39,7 @@ def round_of(mended: Layout, steps_of: Callable[[Layout], Steps]) -> Round:
             "hosts": list(cluster.hosts.name[wave.hosts]),
             "moves": ordering.migrations(wave.layout),
             "risk": wave.layout.risk(),
-            "failover": wave.failover_holds and cluster.goal.spare_hosts > 0,
+            "failover": bool(wave.failover_holds and cluster.goal.spare_hosts),
             "must_stop": list(cluster.vms.name[wave.stopped]),
             "within_goal": bool(wave.within_goal),
             "safe_hours": steps[number].safe_hours,
@@ -61,7 +63,11 @@ def shortfall(facts: Sequence[Facts], budget: float) -> str | None:
     return f"Without {listed(host for wave in missed for host in wave['hosts'])}, {cause}."
 
 
-def notices_of(clusters: Sequence[Facts], spare_hosts: int) -> Iterator[Notice]:
+def notices_of(clusters: Sequence[Facts], hosts: pd.DataFrame, spare_hosts: int) -> Iterator[Notice]:
+    """`hosts` has the rows of hosts.csv."""
+    left_out = (hosts["state"] == "up") & ~hosts["host"].isin(waves_table(clusters)["host"])
+    if names := listed(hosts["host"][left_out]):
+        yield Notice(f"In no wave, since their cluster breaks a rule or has no known VM: {names}.")
     fine = [wave for cluster in clusters for wave in cluster["waves"] if wave["within_goal"]]
     if names := listed(vm for wave in fine for vm in wave["must_stop"]):
         yield Notice(f"No other host may run {names}. Shut each down for its host's wave; no script does.")

@@ -18,16 +18,28 @@ LEAST_DAYS = 6  # with a measured use, below which a VM counts at its size
 ACTIVE_SHARE = 0.5  # of the RAM, that active memory may fill where a tier or swap holds the rest
 
 
+def _sizes_then(trace: Trace, vms: pd.DataFrame, end: int, hours: int) -> np.ndarray:
+    sizes = window(trace.fleet.memory_gb, vms["row"].to_numpy(), end, hours)
+    return np.where(sizes > 0, sizes, vms["memory_gb"].to_numpy()[:, None])
+
+
+def measured_gb(
+    trace: Trace, shares: np.ndarray, vms: pd.DataFrame, end: int, hours: int = WINDOW_HOURS
+) -> np.ndarray:
+    """[V, hours] GiB before the hour `end`, from the trace's [any, T] `shares`; 0 where unknown."""
+    return window(shares, vms["row"].to_numpy(), end, hours) * _sizes_then(trace, vms, end, hours)
+
+
 def hourly_gb(
     trace: Trace, shares: np.ndarray, vms: pd.DataFrame, end: int, hours: int = WINDOW_HOURS
 ) -> np.ndarray:
-    """[V, hours] GiB before the hour `end`, from the trace's [any, T] `shares`; 0 where unknown.
+    """As `measured_gb`, for today's sizes.
 
     As with CPU, a VM that was shrunk keeps what it used, up to its new size. An enlarged one keeps its share.
     """
-    rows, size = vms["row"].to_numpy(), vms["memory_gb"].to_numpy()[:, None]
-    sizes_then = window(trace.fleet.memory_gb, rows, end, hours)
-    return np.minimum(window(shares, rows, end, hours) * np.maximum(sizes_then, size), size)
+    size = vms["memory_gb"].to_numpy()[:, None]
+    largest = np.maximum(_sizes_then(trace, vms, end, hours), size)
+    return np.minimum(window(shares, vms["row"].to_numpy(), end, hours) * largest, size)
 
 
 def held_gb(trace: Trace, vms: pd.DataFrame, in_doubt: np.ndarray, end: int) -> np.ndarray:
@@ -35,12 +47,12 @@ def held_gb(trace: Trace, vms: pd.DataFrame, in_doubt: np.ndarray, end: int) -> 
 
     Where others have a measured use, a VM that has none, or is [V] `in_doubt`, holds all of its size.
     """
-    used = hourly_gb(trace, trace.fleet.mem, vms, end).max(axis=1)
+    used = np.minimum(measured_gb(trace, trace.fleet.mem, vms, end).max(axis=1), vms["memory_gb"])
     unmeasured = trace.fleet.mem.any() & ((used == 0) | in_doubt)
     return np.maximum(np.where(unmeasured, vms["memory_gb"], used), vms["reserved_memory_gb"].to_numpy())
 
 
-def daily_gb(hourly: np.ndarray, vms: pd.DataFrame, in_doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _daily_gb(hourly: np.ndarray, vms: pd.DataFrame, in_doubt: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The [V] guaranteed GiB, and the [V, D] GiB of each day, which are never less.
 
     A VM is guaranteed its usual day's peak, or its reservation if that is more. What it touched on one day,
@@ -57,21 +69,31 @@ def daily_gb(hourly: np.ndarray, vms: pd.DataFrame, in_doubt: np.ndarray) -> tup
     return guaranteed, np.maximum(np.maximum(peaks[:, 1:], peaks[:, :-1]), guaranteed[:, None])
 
 
+def _held_and_in_ram(trace: Trace, vms: pd.DataFrame, end: int) -> tuple[np.ndarray, np.ndarray]:
+    """[V, W] GiB each. A VM whose only figure is its active memory holds all of its size."""
+    held = hourly_gb(trace, trace.fleet.mem, vms, end)
+    if trace.mem_active is None:
+        return held, held
+    active = hourly_gb(trace, trace.mem_active, vms, end)
+    held = np.where((held == 0) & (active > 0), vms["memory_gb"].to_numpy()[:, None], held)
+    return held, np.where(active > 0, np.minimum(active / ACTIVE_SHARE, held), held)
+
+
 def use_of(trace: Trace, vms: pd.DataFrame, in_doubt: np.ndarray, end: int) -> MemoryUse | None:
     """None if every VM would count at its size."""
-    held = in_ram = hourly_gb(trace, trace.fleet.mem, vms, end)
-    size = vms["memory_gb"].to_numpy()[:, None]
-    if trace.mem_active is not None:
-        active = hourly_gb(trace, trace.mem_active, vms, end)
-        held = np.where((held == 0) & (active > 0), size, held)
-        in_ram = np.where(active > 0, np.minimum(active / ACTIVE_SHARE, held), held)
-    use = MemoryUse(*(daily_gb(each, vms, in_doubt)[1] for each in (held, in_ram)))
-    return use if (use.in_ram_gb < size).any() else None
+    use = MemoryUse(*(_daily_gb(each, vms, in_doubt)[1] for each in _held_and_in_ram(trace, vms, end)))
+    return use if (use.in_ram_gb < vms["memory_gb"].to_numpy()[:, None]).any() else None
+
+
+def guaranteed_gb(trace: Trace, vms: pd.DataFrame, has_tier: np.ndarray, end: int) -> np.ndarray:
+    """[V] of RAM, for VMs whose hosts have a tier or swap where [V] `has_tier`."""
+    held, in_ram = _held_and_in_ram(trace, vms, end)
+    return _daily_gb(np.where(has_tier[:, None], in_ram, held), vms, np.zeros(len(vms), bool))[0]
 
 
 def facts_of(trace: Trace, vms: pd.DataFrame, cluster: Cluster, end: int) -> dict[str, Any]:
     """Of a cluster's `vms`: what they have, and the most that they used together, where that is measured."""
-    used = hourly_gb(trace, trace.fleet.mem, vms, end)
+    used = measured_gb(trace, trace.fleet.mem, vms, end)
     return {
         "by_use": cluster.limits.by_use,
         "provisioned_gb": float(cluster.vms.memory_gb.sum()),
@@ -101,5 +123,5 @@ def notices_of(trace: Trace, clusters: Sequence[Cluster]) -> Iterator[Notice]:
 
 def held_for_a_day(trace: Trace, vms: pd.DataFrame, end: int, hours: int) -> np.ndarray:
     """[V, hours] GiB before the hour `end`, if what a VM touches comes back only a day later."""
-    hourly = hourly_gb(trace, trace.fleet.mem, vms, end, hours + HOURS_PER_DAY - 1)
+    hourly = measured_gb(trace, trace.fleet.mem, vms, end, hours + HOURS_PER_DAY - 1)
     return sliding_window_view(hourly, HOURS_PER_DAY, axis=1).max(axis=2)

@@ -1,6 +1,7 @@
 """The weekly routine: how the last plan has held, and leeway for the hosts that it freed."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from protorail_jax.planning.verdict import Facts
 from protorail_jax.telemetry.inventory import read_hosts, read_vm_rows
 
 FORMAT_VERSION = 3  # of a plan's folder
+REPLACED = "previous"  # in it, the plan that it was compared with and replaced
 SURPRISE_FACTOR, SURPRISE_CORES = 1.25, 0.25  # by which a VM's use must pass what it was, to be named
 CALM_HOURS = 6 * HOURS_PER_DAY  # a week, give or take the hour at which a plan is made
 LEEWAY = 2.0  # times each budget of CPU, that a calm cluster may reach before it gets a freed host back
@@ -34,17 +36,23 @@ class Previous(NamedTuple):
     expected: float
     placement: pd.Series  # by VM
     origins: pd.Series  # by VM that it migrated: its host before
-    freed: list[str]
+    freed: dict[str, str]  # by it or the plans before it: each host's cluster
+    folder: Path
 
 
-def read(path: str) -> Previous:
-    folder = Path(path).expanduser()
+def read(folder: Path, estate: Estate) -> Previous:
+    """Where that plan was made from today's data, as on a second run, the one that it replaced."""
     try:
         plan = json.loads(files.read_text(folder / "plan.json", "previous"))
         if plan["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder} was written by a later release; upgrade ProtoRAIL.")
         if not plan["data"]["days"]:
             raise InputError(f"{folder} is a report of allocation, and no plan; leave out --previous.")
+        until, older = np.datetime64(plan["data"]["until"].removesuffix("Z"), "h"), plan.get("previous") or {}
+        if until == estate.trace.start + estate.hours and older and (folder / REPLACED).is_dir():
+            replaced = read(folder / REPLACED, estate)
+            if older["until"] == f"{replaced.until.astype('datetime64[s]')}Z":
+                return replaced
         placement, hosts = (
             read_vm_rows(folder / "placement.csv", "previous"),
             read_hosts(folder / "hosts.csv", "previous"),
@@ -56,16 +64,24 @@ def read(path: str) -> Previous:
         )
         origins = moves.groupby("vm_id")["from_host"].first()
         return Previous(
-            np.datetime64(plan["data"]["until"].removesuffix("Z"), "h"),
+            until,
             float(plan["risk_after"]),
             placement.set_index("vm_id")["host"],
             origins[origins != ""],
-            list(hosts["host"][hosts["role"] == "freed"]),
+            older.get("freed", {}) | dict(hosts[hosts["role"] == "freed"][["host", "cluster"]].to_numpy()),
+            folder,
         )
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError):
         raise InputError(f"{folder} is not as `protorail plan` wrote it; check --previous.") from None
+
+
+def keep_before_replacing(previous: Previous, out: Path) -> None:
+    if previous.folder.resolve() == out.resolve():
+        with files.replacing_folder(out / REPLACED) as draft:
+            for name in ("plan.json", "placement.csv", "hosts.csv", "moves.csv"):
+                shutil.copy2(out / name, draft)
 
 
 def hours_since(previous: Previous, estate: Estate) -> int:
@@ -116,6 +132,9 @@ def facts_of(previous: Previous, estate: Estate, clusters: list[Cluster]) -> Fac
         "until": f"{previous.until.astype('datetime64[s]')}Z",
         "hours": hours,
         "moves": _moves_made(previous, estate),
+        "freed": {
+            host: previous.freed[host] for host in sorted(set(previous.freed) - set(estate.vms["host"]))
+        },
         "expected": previous.expected,
         "as_planned": _hot_hours(estate, planned, hours) if hours else None,
         "as_today": _hot_hours(estate, clusters, hours) if hours else None,
@@ -131,15 +150,17 @@ def facts_of(previous: Previous, estate: Estate, clusters: list[Cluster]) -> Fac
 def with_leeway(previous: Previous, estate: Estate, cluster: Cluster) -> tuple[Cluster, list[Notice]]:
     """Without its freed hosts and with looser budgets, if it was calm and would else need one of them."""
     hours, today, goal = hours_since(previous, estate), Layout(cluster, cluster.vms.host), cluster.goal
-    freed = np.isin(cluster.hosts.name, previous.freed) & ~today.used
-    names = [*cluster.hosts.name[freed]] or [
-        name for name in previous.freed if name not in estate.hosts.index
+    names = [
+        host
+        for host, name in previous.freed.items()
+        if name == cluster.name and host not in cluster.hosts.name[today.used]
     ]
+    freed = np.isin(cluster.hosts.name, names) & goal.frees  # other goals keep every host in service
     if not names or hours < CALM_HOURS or _hot_hours(estate, [cluster], hours)["hot_host_hours"]:
         return cluster, []
     without = cluster.with_hosts(usable=cluster.hosts.usable & ~freed)
     if what_if.needed(without) is not None:  # it needs none back, but might take one that is idle
-        needs_one = (keep := what_if.needed(cluster)) is not None and goal.frees and (keep & freed).any()
+        needs_one = (keep := what_if.needed(cluster)) is not None and (keep & freed).any()
         return without if needs_one else cluster, []
     looser = without.with_goal(
         risk=LEEWAY * goal.risk, failover_risk=min(LEEWAY * goal.failover_risk, 1), frees=False

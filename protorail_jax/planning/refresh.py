@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 
 from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
+from protorail_jax.core.notices import Notice
+from protorail_jax.core.text import listed
 from protorail_jax.planner.consolidation import what_if
 from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planning import costs
@@ -89,4 +91,15 @@ def host_types(cluster: Cluster, kinds: pd.DataFrame | None, asked: WhatIfOption
     kinds = kinds.assign(price=costs.or_zero(kinds["price"]))
     found = [_kind(cluster, kinds.loc[[name]], asked, kwh_price) for name in kinds.index]
     priced = [(kind["total_cost"], kind["name"]) for kind in found if kind["total_cost"]]
-    return {"host_types": found, "cheapest_type": min(priced)[1] if priced else None}
+    return {
+        "host_types": found,
+        "cheapest_type": min(priced)[1] if priced and not notices_of(kinds) else None,
+    }
+
+
+def notices_of(kinds: pd.DataFrame | None) -> list[Notice]:
+    if kinds is None:
+        return []
+    unknown = (costs.or_zero(kinds["price"]) + kinds["fixed_cost"] + kinds["idle_cost"]).isna()
+    text = f"--host_types lacks a price, a cost_per_year or watts for {listed(kinds.index[unknown])}"
+    return [Notice(f"{text}, so no kind is called the cheapest.")] if unknown.any() else []

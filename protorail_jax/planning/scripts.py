@@ -33,8 +33,8 @@ def _calls(
     visited = pd.Series(steps[:, 2:].ravel()).groupby(steps[:, 1].repeat(2)).agg(set)
     if len(templates := vms.loc[vms.index.isin(steps[:, 1]) & (vms["role"] == "template"), "name"]):
         yield ("templates", *templates)
-    if action == "apply" and (resized := vms["resized"].sum()):
-        yield ("resized", str(resized))
+    if action == "apply" and (shrunk := vms["shrunk"].sum()):
+        yield ("resized", str(shrunk))
     yield "# Step, VM, its id if known, from, to."
     for number, vm_id, origin, target in steps if action == "apply" else steps[::-1, [0, 1, 3, 2]]:
         others = sorted(visited[vm_id] - {origin, target})
@@ -66,7 +66,7 @@ def scripts(
     Args:
         moves: the rows of moves.csv. A VM with no host, or one that is down, is started and not migrated.
         vms: by id, each VM's `name`, `unique_id`, `role`, `cluster`, `host`, `planned_host`, and
-            whether it is `resized`.
+            whether the plan has it `shrunk`.
         hosts: the rows of hosts.csv.
         platform: one of PLATFORMS, or None for all.
     """

@@ -8,7 +8,7 @@ import pandas as pd
 
 from protorail_jax.core import names as spelling
 from protorail_jax.core.errors import InputError
-from protorail_jax.core.fleet import HOURS_PER_WEEK
+from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import listed
 from protorail_jax.planner.consolidation.usage import shares_of
@@ -19,6 +19,7 @@ from protorail_jax.planning.options import PlanOptions
 from protorail_jax.planning.text_table import GIB, TextTable
 from protorail_jax.telemetry.inventory import read_inventory
 from protorail_jax.telemetry.options import MAX_VCPUS
+from protorail_jax.telemetry.trace import Trace
 
 ADVISED = "advised"  # as --resize
 SIZES = ["vcpus", "memory_gb"]
@@ -26,18 +27,23 @@ MARGIN = 1.25  # on a VM's highest use
 FULL, STARVED_SHARE = 0.9, 0.05  # a VM may be starved if it uses so much of its size, in so much of its time
 
 
-def _often_full(shares: np.ndarray, rows: np.ndarray, hours: np.ndarray, end: int) -> np.ndarray:
-    """[V] from the trace's [any, T, ...] `shares`, for VMs that ran for [V] `hours` before `end`."""
-    full = [(shares[row, :end] >= FULL).reshape(end, -1).mean(axis=1).sum() for row in rows]
+def _short_of_cpu(fleet: Fleet, vms: pd.DataFrame, hours: np.ndarray, end: int) -> np.ndarray:
+    """[V] for VMs that ran for [V] `hours` before `end`, by the cores that they used against today's."""
+    full = [
+        (shares_of(fleet)[row, :end] * fleet.vcpus[row, :end, None] >= FULL * vcpus).mean(axis=1).sum()
+        for row, vcpus in zip(vms["row"], vms["vcpus"], strict=True)
+    ]
     return np.array(full) > STARVED_SHARE * hours
 
 
-def _short_of_memory(estate: Estate, rows: np.ndarray, hours: np.ndarray, end: int) -> np.ndarray:
-    """[V] Where most VMs hold all that they have, as caches do, only active memory tells."""
-    if estate.trace.mem_active is not None:
-        return _often_full(estate.trace.mem_active, rows, hours, end)
-    full = _often_full(estate.trace.fleet.mem, rows, hours, end)
-    return full & (2 * full.sum() <= len(full))
+def _short_of_memory(trace: Trace, vms: pd.DataFrame, hours: np.ndarray, end: int) -> np.ndarray:
+    """[V] likewise. Where most VMs hold all that they have, as caches do, only active memory tells."""
+    shares = trace.fleet.mem if trace.mem_active is None else trace.mem_active
+    used = memory.measured_gb(trace, shares, vms, end, end)
+    full = ((used > 0) & (used >= FULL * vms["memory_gb"].to_numpy()[:, None])).sum(
+        axis=1
+    ) > STARVED_SHARE * hours
+    return full & (trace.mem_active is not None or 2 * full.sum() <= len(full))
 
 
 def _advised(now: pd.Series, peak: np.ndarray, starved: np.ndarray, most: pd.Series) -> pd.Series:
@@ -53,17 +59,18 @@ def sizes_table(estate: Estate, options: PlanOptions, end: int) -> pd.DataFrame:
     vms = vms[fleet.live[vms["row"], :end].sum(axis=1) >= HOURS_PER_WEEK]
     rows, hours = vms["row"].to_numpy(), fleet.live[vms["row"], :end].sum(axis=1)
     cores = (fleet.cpu[rows, :end] * fleet.vcpus[rows, :end]).max(axis=1).astype(float)
-    held = memory.hourly_gb(estate.trace, fleet.mem, vms, end, max(end, memory.WINDOW_HOURS))
+    held = memory.measured_gb(estate.trace, fleet.mem, vms, end, end)
     measured, peak_gb = 2 * (held > 0).sum(axis=1) > hours, held.max(axis=1)
-    no_cpu = _often_full(shares_of(fleet), rows, hours, end) & (cores >= FULL * vms["vcpus"].to_numpy())
-    no_memory = _short_of_memory(estate, rows, hours, end)
+    no_cpu, no_memory = _short_of_cpu(fleet, vms, hours, end), _short_of_memory(estate.trace, vms, hours, end)
     usable_gb = hosts["memory_gb"] * (1 - max(options.memory_headroom, 0)) - hosts["reserved_memory_gb"]
     most_vcpus, most_gb = (
         vms["cluster"].map(each.groupby(hosts["cluster"]).max()).fillna(each.max())
         for each in (hosts["cpus"], usable_gb)
     )
     memory_gb = _advised(vms["memory_gb"], np.where(measured, peak_gb, np.inf), no_memory, most_gb)
-    guaranteed = memory.daily_gb(held[:, -memory.WINDOW_HOURS :], vms, ~measured)[0]
+    guaranteed = memory.guaranteed_gb(
+        estate.trace, vms, vms["cluster"].isin(hosts["cluster"][hosts["memory_tier_gb"] > 0]).to_numpy(), end
+    )
     table = pd.DataFrame(
         {
             "vcpus": _advised(
@@ -122,7 +129,7 @@ def resized(estate: Estate, options: PlanOptions, end: int) -> Estate:
     sizes = (
         sizes_table(estate, options, end).set_index("vm_id") if estate.new_sizes is None else estate.new_sizes
     )
-    vms = estate.vms.assign(**sizes[SIZES].reindex(estate.vms.index).fillna(estate.vms[SIZES]))
+    vms = estate.vms.assign(**sizes[SIZES].astype(float).reindex(estate.vms.index).fillna(estate.vms[SIZES]))
     vms["reserved_memory_gb"] = np.minimum(vms["reserved_memory_gb"], vms["memory_gb"])
     vms["reserved_cores"] = np.minimum(vms["reserved_cores"], vms["vcpus"])
     return dataclasses.replace(estate, vms=vms)
@@ -138,8 +145,10 @@ def changes(before: Estate, after: Estate) -> dict[str, float]:
     return {"vms": int((before.vms[SIZES] != after.vms[SIZES]).any(axis=1).sum()), **sums}
 
 
-def too_small(sizes: pd.DataFrame, after: Estate) -> Iterator[Notice]:
-    """For the VMs that a resize leaves with less than they used. From the rows of sizes.csv."""
+def notices_of(sizes: pd.DataFrame, after: Estate, options: PlanOptions) -> Iterator[Notice]:
+    """On a resize, from the rows of sizes.csv."""
+    if options.resize == ADVISED and sizes.empty:
+        yield Notice("No VM has a week of data, so no size is advised.")
     sizes = sizes.set_index("vm_id")
     for name, peak, noun in (("vcpus", "peak_cores", "CPU"), ("memory_gb", "peak_memory_gb", "memory")):
         new = after.vms[name][sizes.index]

@@ -9,6 +9,7 @@ import numpy as np
 from protorail_jax.core.notices import Notice
 from protorail_jax.core.text import counted, listed, percent
 from protorail_jax.planner.consolidation import failover, rules, what_if
+from protorail_jax.planner.consolidation.cluster import Cluster
 from protorail_jax.planner.consolidation.layout import Layout
 from protorail_jax.planner.consolidation.search import Outcome
 from protorail_jax.planning import findings
@@ -108,8 +109,14 @@ def _remedy(layout: Layout, limited: bool) -> str:
     return f"Adding {counted(needed[1], 'host')} like {like.name[0]!r}, of {size}, would mend that."
 
 
-def verdict(outcome: Outcome, keep: np.ndarray, limited: bool) -> Facts:
-    """Of one cluster. `limited` says that --max_moves bounded the plan."""
+def verdict(outcome: Outcome, keep: np.ndarray, limited: bool, unresized: Cluster | None = None) -> Facts:
+    """Of one cluster.
+
+    Args:
+        keep: [H] the hosts that are not freed.
+        limited: whether --max_moves bounded the plan.
+        unresized: the cluster at today's sizes, if the plan is for others.
+    """
     layout, cluster = outcome.layout, outcome.layout.cluster
     after_loss = failover_facts(layout, keep)
     if (shortfalls := list(_shortfalls(outcome, keep, after_loss))) and not rules.fault(cluster):
@@ -120,7 +127,7 @@ def verdict(outcome: Outcome, keep: np.ndarray, limited: bool) -> Facts:
         "hosts_kept": int(keep.sum()),
         "shortfall": " ".join(shortfalls) or None,
         "hot_alone": list(cluster.vms.name[cluster.hot_alone[cluster.unit_of] > 0]),
-        "failover_before": failover_facts(Layout(cluster, cluster.vms.host), np.ones_like(keep)),
+        "failover_before": failover_facts(Layout(unresized or cluster, cluster.vms.host), np.ones_like(keep)),
         "failover": after_loss,
     }
 

@@ -27,7 +27,7 @@ def headline(plan: Facts) -> str:
     if not plan["goal_met"]:
         freed = f" and {counted(plan['hosts_freed'], 'host')} freed" * bool(plan["hosts_freed"])
         return f"The plan falls short of the goal; with {moves}{freed}, {expect}"
-    if waves := max(len(cluster.get("waves", ())) for cluster in plan["clusters"]):
+    if waves := max(len(cluster["waves"]) for cluster in plan["clusters"]):
         worst = max(wave["risk"] for cluster in plan["clusters"] for wave in cluster["waves"])
         count = sum(len(wave["hosts"]) for cluster in plan["clusters"] for wave in cluster["waves"])
         return (
@@ -180,10 +180,12 @@ def findings(plan: Facts, most_names: int = 8) -> Iterator[tuple[str, str]]:
         if cluster["safe_hours"] is not None and plan["moves"]:
             yield "When", safe_hours(cluster["safe_hours"])
         yield from cluster_findings(plan, cluster)
+    for cluster in plan["clusters"]:
+        where = f" in {cluster['name']}" * (len(plan["clusters"]) > 1)
         if plan["settings"]["new_vm"]:
-            yield "New VMs", decisions.new_vms(plan, cluster["new_vms"])
+            yield f"New VMs{where}", decisions.new_vms(plan, cluster["new_vms"])
         if cluster["cheapest_type"]:
-            yield "Refresh", decisions.refresh(plan, cluster)
+            yield f"Refresh{where}", decisions.refresh(plan, cluster)
     if counts := [f"{label}: {len(names):,}." for label, _, names in without_history(plan)]:
         yield "Special VMs", f"{' '.join(counts)} The end of report.html names them."
     yield "Evidence", evidence(plan["evidence"], plan["settings"]["risk"])

@@ -218,3 +218,29 @@ def test_the_growth_in_the_data_comes_with_its_doubt():
 def test_a_goal_that_cannot_be_had_names_its_cause(flags, message):
     with pytest.raises(pr.InputError, match=message):
         pr.plan(**cluster() | flags)
+
+
+def test_a_round_that_is_hot_by_day_ends_cool_and_says_when_it_is_safe():
+    by_day = np.where(np.isin(np.arange(168) % 24, range(9, 17)), 0.6, 0.1)
+    given = cluster(24, 5, of_hosts={"maintenance": first("yes", of=5)})
+    given["data"] = telemetry(given["inventory"], by_day * np.ones((24, 1)), start="2026-03-02")
+    plan = pr.plan(**given, goal="patch")
+    assert not plan.summary["goal_met"] and list(plan.hosts["vms_after"]) == [0, 6, 6, 6, 6]
+    assert plan.moves["wave"].max() == plan.waves["wave"].max() + 1
+    assert plan.summary["clusters"][0]["safe_hours"] == np.flatnonzero(by_day < 0.6).tolist()
+
+
+def test_a_wave_with_no_room_and_a_host_in_no_wave_are_named():
+    given = cluster(28, 5, host=["h0", "h1", "h2", "h3"] * 7, of_hosts={"cluster": list("aaaab")})
+    summary = pr.plan(**given, goal="patch").summary
+    assert "no host was found for" in summary["clusters"][0]["shortfall"]
+    assert "has no known VM: 'h4'" in " ".join(summary["warnings"])
+
+
+def test_no_kind_is_the_cheapest_while_one_lacks_a_figure():
+    kinds = pd.DataFrame({"host": ["a", "b"], "cores": 32, "memory_gb": 200, "price": [5000, 50_000]})
+    kinds = kinds.assign(watts_idle=[None, 100], watts_full=[None, 200])
+    summary = pr.plan(**cluster(), host_types=kinds, years=1, kwh_price=0.2).summary
+    assert summary["clusters"][0]["cheapest_type"] is None and "watts for 'a'" in " ".join(
+        summary["warnings"]
+    )

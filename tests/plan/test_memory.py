@@ -69,6 +69,7 @@ def test_active_memory_counts_with_a_tier_behind_it():
     given["hosts"]["memory_tier_gb"] = 100
     plan = pr.plan(**given, memory="used")
     assert plan.summary["hosts_kept"] == 4 and plan.hosts["vms_after"].max() <= 19  # 480 GiB on 3 of 190
+    assert set(plan.sizes["guaranteed_gb"]) == {2}
     given["data"]["mem_active"] = 0.5  # which may fill half of the RAM
     assert pr.plan(**given, memory="used").summary["hosts_kept"] == 6
 
@@ -129,7 +130,7 @@ def test_a_resize_frees_hosts_and_its_moves_wait_for_it(tmp_path):
     script = subprocess.run(
         ["bash", tmp_path / "openstack.apply.sh"], capture_output=True, text=True, env={"PATH": os.defpath}
     )
-    assert script.returncode == 1 and "new sizes for 48 VMs" in script.stderr and not script.stdout
+    assert script.returncode == 1 and "smaller sizes for 48 VMs" in script.stderr and not script.stdout
     assert hosts_of(pr.plan(**given, resize=tmp_path / "sizes.csv")) == hosts_of(plan)
 
 
@@ -159,3 +160,23 @@ def test_use_keeps_fewer_hosts_on_a_real_trace_and_none_runs_out(real_data):
     table = pd.read_parquet(real_data / "bitbrains_rnd_august_5min.parquet")
     result = by_size_and_use(table, memory_hosts, weeks_back=1, seed=0)
     assert result["by_use"] <= 0.7 * result["by_size"] and result["fullest_held_a_day"] < 1
+
+
+def test_an_enlarged_vm_is_judged_by_what_it_used():
+    given = full_cluster(0.3, vms=12, memory_gb=[16] + [10] * 11)
+    data = given["data"].assign(memory_gb=10)
+    data.loc[:167, "mem_peak"], data.loc[167, ["memory_gb", "mem_peak"]] = 0.95, (16, 9.5 / 16)
+    advice = pr.plan(**given | {"data": data}).sizes.iloc[0]
+    assert (advice["peak_memory_gb"], advice["memory_gb"], advice["starved"]) == (9.5, 12, "")
+
+
+def test_today_stays_as_it_is_and_an_enlargement_waits_for_the_moves(tmp_path):
+    larger = pd.DataFrame({"vm_id": ["vm00", "vm06"], "memory_gb": 80})
+    plan = pr.plan(**full_cluster(vms=12), resize=larger, out=tmp_path, format="proxmox")
+    assert (plan.hosts["memory_before"][0], plan.hosts["memory_used_before"][0]) == (0.2, 0.05)
+    assert "\nresized " not in (tmp_path / "proxmox.apply.sh").read_text()
+
+
+def test_no_size_is_advised_from_under_a_week():
+    summary = pr.plan(**cluster(hours=100), resize="advised").summary
+    assert summary["resize"]["vms"] == 0 and "no size is advised" in " ".join(summary["warnings"])

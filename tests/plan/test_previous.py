@@ -39,6 +39,7 @@ def test_it_tells_the_moves_made_the_hot_hours_and_the_surprises(tmp_path):
         ("vm03", 1.04, 4),
         ("vm05", 1.04, 4),
     ]
+    assert pr.plan(**given, previous=tmp_path, out=tmp_path).summary["previous"] == facts
     assert "Not moved" in (tmp_path / "report.html").read_text()
 
 
@@ -74,3 +75,13 @@ def test_a_folder_that_is_no_plan_is_refused(text, message, request, tmp_path):
     (folder / "plan.json").write_text(text)
     with pytest.raises(pr.InputError, match=message):
         pr.plan(**cluster(), previous=folder)
+
+
+def test_leeway_is_only_for_a_cluster_that_freed_a_host(tmp_path):
+    shares = np.repeat([0.26, 0.272], 168)
+    given = cluster(24, 4, shares, 336, {"cluster": list("aaab")}, memory_gb=1, host=["h0", "h3"] * 12)
+    early = given["data"][given["data"]["timestamp"] < given["data"]["timestamp"].unique()[168]]
+    assert pr.plan(**given | {"data": early}, spare_hosts=0, out=tmp_path).summary["freed"] == ["h1", "h2"]
+    given["hosts"] = given["hosts"].loc[[0, 3]]
+    clusters = pr.plan(**given, spare_hosts=0, previous=tmp_path).summary["clusters"]
+    assert [bool(each["shortfall"]) for each in clusters] == [False, True]

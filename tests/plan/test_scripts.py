@@ -136,7 +136,7 @@ def test_scripts_wait_stop_at_a_failure_go_on_check_and_roll_back(platform, tmp_
     steps = [(1, vms[0], a, b), (2, vms[1], a, c), (3, vms[0], b, c), (4, vms[2], a, b)]
     moves = pd.DataFrame(steps, columns=["step", "vm_id", "from_host", "to_host"]).assign(cluster="")
     table = pd.DataFrame({"name": vms, "host": a, "planned_host": [c, c, b]}, vms).assign(
-        unique_id="", role="", cluster="", resized=False
+        unique_id="", role="", cluster="", shrunk=False
     )
     roles = pd.DataFrame({"host": hosts, "role": ["freed", "in use", "in use"], "cluster": ""})
     for name, text in scripts(moves, table, roles, platform).items():

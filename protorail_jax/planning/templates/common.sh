@@ -48,7 +48,7 @@ step() {
 
 resized() {
   [[ ${RESIZED:-} == 1 ]] && return
-  echo "The plan counts on new sizes for $1 VMs. Resize them first, and then run this with RESIZED=1." >&2
+  echo "The plan counts on smaller sizes for $1 VMs. Shrink them, and run this with RESIZED=1. Enlarge any VM only afterwards." >&2
   exit 1
 }
 

@@ -36,7 +36,7 @@ function Get-Templates {
 }
 
 function resized([string]$Count) {
-    if ($env:RESIZED -ne '1') { throw "The plan counts on new sizes for $Count VMs. Resize them first, and then set `$env:RESIZED = 1." }
+    if ($env:RESIZED -ne '1') { throw "The plan counts on smaller sizes for $Count VMs. Shrink them, and set `$env:RESIZED = 1. Enlarge any VM only afterwards." }
 }
 
 function templates { $script:templateNames = $args }
