@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
+from protorail_jax.core.text import printable
 from protorail_jax.kitl.dialogue import (
     ActionVote,
     Command,
@@ -86,7 +87,7 @@ def _slots(command: Command) -> tuple[int, ...]:
 
 def check(commands: tuple[Command, ...], query: Query) -> None:
     """Raises BadAnswer unless each of the `commands` is possible in `query` after those before it."""
-    live, voted = set(query.cards), set()
+    live, voted = set(query.cards), set[tuple[type, frozenset]]()
     names = {slot: card.name for slot, card in query.cards.items()}
     for command in commands:
         slots = _slots(command)
@@ -99,12 +100,14 @@ def check(commands: tuple[Command, ...], query: Query) -> None:
             if subject in voted:
                 raise BadAnswer(f"{_written(command)!r} is a second vote on the same thing")
             voted.add(subject)
+        if isinstance(command, Merge | Split):  # its slots now stand for other VMs
+            voted = {(kind, on) for kind, on in voted if kind in (ActionVote, VmVote) or on.isdisjoint(slots)}
         match command:
             case ActionVote(position, _) if not 0 <= position < len(query.actions):
                 raise BadAnswer(f"this query has no action a{position + 1}")
             case VmVote(vm, _) if vm not in query.entities:
                 raise BadAnswer(f"the data has no VM {vm[:60]!r}")
-            case Name(_, text) if not text.isprintable() or ";" in text or not 0 < len(text) <= LONGEST_NAME:
+            case Name(_, text) if printable(text) != text or ";" in text or not 0 < len(text) <= LONGEST_NAME:
                 raise BadAnswer(f"a name has 1 to {LONGEST_NAME} printable characters, and no ;")
             case Name() | Merge() | Split() if advised := [s for s in slots if names.get(s) in query.advised]:
                 raise BadAnswer(f"--advice names {names[advised[0]]!r}, so that kind stays as it is")

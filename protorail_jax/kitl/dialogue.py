@@ -25,6 +25,8 @@ class PrototypeCard(NamedTuple):
     mix: float  # how far its members' shapes lie from its own
     name: str = ""
     quantiles: tuple[float, ...] = ()  # its members' median and P95 of the expert's action, on average
+    action: float = 0.0  # its examples' mean, by size
+    load: float = 0.0  # its share of all actions, by size
 
     @property
     def deserted(self) -> bool:
@@ -92,6 +94,8 @@ class Query(NamedTuple):
     entities: Mapping[str, int] = {}  # by id, in the fleet's order; -1 for a VM that is not trained on
     profiles: np.ndarray = np.zeros((0, 0))  # [E, P] of every entity
     trial: Trial | None = None  # None without held-out data
+    slot_votes: Mapping[tuple[int, ...], float] = {}  # the sums so far, on prototypes and on pairs
+    entity_votes: Mapping[int, float] = {}
 
 
 class PrototypeVote(NamedTuple):

@@ -32,6 +32,7 @@ class DialogueState:
     names: Mapping[int, str]
     next_query: int  # the training step at which it is due
     last_step: int
+    typed: frozenset[str] = frozenset()  # as in Answered
     closed: bool = False
     slots_asked: Mapping[tuple[int, ...], int] = dataclasses.field(default_factory=dict)  # at which step
     entities_asked: Mapping[int, int] = dataclasses.field(default_factory=dict)
@@ -71,6 +72,7 @@ class DialogueState:
             self,
             votes=answered.votes,
             names=answered.names,
+            typed=answered.typed,
             next_query=max(self.next_query, query.step + EXTRA_STEPS * bool(changes)),
             last_step=self.last_step + EXTRA_STEPS * len(changes),
             slots_asked={slots: step for slots, step in asked.items() if changed.isdisjoint(slots)},

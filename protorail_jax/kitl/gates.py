@@ -26,6 +26,7 @@ class Answered(NamedTuple):
     state: TrainState
     votes: Votes
     names: Mapping[int, str]
+    typed: frozenset[str] = frozenset()  # the names that answers gave
     regrouped: float = 0.0  # as in Estimate
 
     def voted(self, field: str, index: Any, value: int) -> "Answered":

@@ -101,7 +101,7 @@ class _Training:
     def ask(self, index: int) -> None:
         subject, before = self.subject, UndoPoint(self.dialogues[index], of_seed(self.states, index))
         dialogue, state = before
-        answered, step = Answered(state, dialogue.votes, dialogue.names), int(state.step)
+        answered, step = Answered(state, dialogue.votes, dialogue.names, dialogue.typed), int(state.step)
         dialogue = dataclasses.replace(dialogue, next_query=step + self.options.query_every)
         self.dialogues[index] = dialogue
         if (logged := self.context.logged(dialogue.seed)) and logged.step > step:

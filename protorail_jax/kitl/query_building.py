@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from protorail_jax.core import votes
-from protorail_jax.core.arrays import Numeric
+from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.kitl import survey
 from protorail_jax.kitl.dialogue import (
     ActionVote,
@@ -107,7 +108,7 @@ class Subject:
             case Merge() | Split():
                 return regroup(answered, command, self.trainer, np.asarray(measured.embedding), self.examples)
             case Name(slot, text):
-                return answered._replace(names={**answered.names, slot: text})
+                return answered._replace(names={**answered.names, slot: text}, typed=answered.typed | {text})
         return answered
 
     def estimate(self, answered: Answered) -> Estimate:
@@ -129,6 +130,9 @@ class Subject:
     def query(self, seed: int, number: int, items: Items, answered: Answered, measured: Survey) -> Query:
         """The seed's query of this `number`, about those `items` that the model still has."""
         cards = survey.prototype_cards(measured, self.sample, answered.state.alive)
+        given = answered.votes
+        tallies: dict[tuple[int, ...], Array] = {(slot,): given.prototype[slot] for slot in cards}
+        tallies |= {pair: given.pair[pair] for pair in itertools.combinations(cards, 2)}
         return Query(
             seed=seed,
             number=number,
@@ -144,6 +148,8 @@ class Subject:
             gates_move_rates=self.gates_move_rates,
             entities=self.context.entities,
             profiles=self.sample.profiles,
+            slot_votes={slots: float(vote) for slots, vote in tallies.items() if vote},
+            entity_votes={entity: vote for entity, vote in enumerate(given.action.tolist()) if vote},
         )
 
 

@@ -1,5 +1,6 @@
 """Merges and splits of one seed's prototypes (§3.5.2), under any prototype rule."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 import jax
@@ -56,11 +57,13 @@ def _inheriting(answered: Answered, slot: int, parents: list[int], head: Additiv
 
 def _merged(answered: Answered, kept: int, gone: int, head: AdditiveHead) -> Answered:
     """The lower slot takes both, and the other is emptied."""
-    state, votes, names, regrouped = _inheriting(answered, kept, [kept, gone], head)
+    state, votes, names, *_ = _inheriting(answered, kept, [kept, gone], head)
     alive = _with(state.alive, gone, False)
     votes = votes._replace(prototype=votes.prototype * alive, pair=votes.pair * np.outer(alive, alive))
     names = {kept if slot == gone else slot: names[slot] for slot in sorted(names, reverse=True)}
-    return Answered(state._replace(alive=alive), votes, dict(sorted(names.items())), regrouped)
+    return answered._replace(
+        state=state._replace(alive=alive), votes=votes, names=dict(sorted(names.items()))
+    )
 
 
 def _keeping_rates(
@@ -81,20 +84,33 @@ def _keeping_rates(
     return state._replace(params=params)
 
 
+def _lasting_names(before: Answered, command: Merge | Split, changed: list[int]) -> Mapping[int, str]:
+    """A person's names all last, and a merge joins two. An automatic name lasts while its kind does."""
+    chosen = {
+        s: name for s, name in before.names.items() if name in before.typed or not kinds.is_automatic(name)
+    }
+    joined = " + ".join(chosen.pop(slot) for slot in sorted(command) if slot in chosen)
+    untouched = {slot: name for slot, name in before.names.items() if slot not in (*command, *changed)}
+    return untouched | chosen | ({min(command): joined} if joined else {})
+
+
 def regroup(
     answered: Answered, command: Merge | Split, trainer: Trainer, embeddings: np.ndarray, examples: Examples
 ) -> Answered:
     """Merges or splits, and keeps the actions on the [N, M] `embeddings` as far as the head can.
 
-    A kind is the VMs nearest to a centre, so a change to one can move them all. One that is then mostly of
-    other VMs loses its name and its votes.
+    A kind is the VMs nearest to a centre, so a change to one can move VMs of others. One that is then
+    mostly of other VMs loses its votes.
     """
-    before, was = answered.state, _nearest(embeddings, answered.state)
+    given, before, was = answered, answered.state, _nearest(embeddings, answered.state)
     head = cast(AdditiveHead, trainer.head)
     origin = np.arange(len(before.alive))  # of each slot's members, as the command means it
     if isinstance(command, Merge):
-        origin[max(command)] = min(command)
+        pair = sorted(command)
+        origin[pair] = pair[0]
         answered = _merged(answered, min(command), max(command), head)
+        point = trainer.rule.merged(before.params.prototypes[pair], (was[:, None] == pair).sum(axis=0))
+        points = _with(before.params.prototypes, pair[0], point)
     else:
         new, members = int(np.argmin(before.alive)), embeddings[was == command.slot]
         origin[new] = command.slot
@@ -103,16 +119,18 @@ def regroup(
         halves = trainer.rule.halves(before.params.prototypes[command.slot], members)
         answered = _inheriting(answered, new, [command.slot], head)
         points = _with(before.params.prototypes, [command.slot, new], halves)
-        answered = answered._replace(state=answered.state.with_prototypes(points))
-    state, votes, names, regrouped = answered
-    state = state.with_prototypes(trainer.rule.settled(state.params.prototypes, state.alive, examples))
+    state, votes, names, typed, regrouped = answered
+    state = state.with_prototypes(trainer.rule.settled(points, state.alive, examples))
     state = _keeping_rates(state, before, head, embeddings)
     if trainer.rule.tells_kinds:
         now = _nearest(embeddings, state)
         moved = origin[now] != origin[was]
         changed = [slot for slot in np.unique(now).tolist() if moved[now == slot].mean() > 0.5]
-        kept = {slot: name for slot, name in names.items() if slot not in changed}
-        names = kinds.named(examples, state.params.prototypes, state.alive, kept)
+        if trainer.rule.learns_votes:
+            names = _lasting_names(given, command, changed)
+        else:  # as in a log of format 2
+            names = {slot: name for slot, name in names.items() if slot not in changed}
+        names = kinds.named(examples, state.params.prototypes, state.alive, names)
         votes = votes._replace(prototype=_with(votes.prototype, changed, 0))
         regrouped += moved.mean()
-    return Answered(state, votes, names, float(regrouped))
+    return Answered(state, votes, names, typed, float(regrouped))

@@ -106,6 +106,7 @@ def prototype_cards(survey: Survey, sample: Sample, alive: Array) -> dict[int, P
         _mean_by(survey.prototype, values, slots)
         for values in (survey.distance, survey.shortfall > 0, _is_wasteful(survey))
     )
+    size, load = (np.bincount(survey.prototype, own * survey.size, slots) for own in (1, survey.action))
     cards = {}
     for slot in np.flatnonzero(alive).tolist():
         profile = counts[:, slot] @ sample.profiles / max(counts[:, slot].sum(), 1)
@@ -121,6 +122,8 @@ def prototype_cards(survey: Survey, sample: Sample, alive: Array) -> dict[int, P
             profile=profile,
             mix=float(weight @ shape_gap(sample.profiles, profile) / max(weight.sum(), 1e-9)),
             quantiles=tuple((counts[:, slot] @ sample.quantiles / max(counts[:, slot].sum(), 1)).tolist()),
+            action=float(load[slot] / max(size[slot], 1e-9)),
+            load=float(load[slot] / max(load.sum(), 1e-9)),
         )
     return cards
 

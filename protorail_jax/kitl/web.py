@@ -5,6 +5,7 @@ import secrets
 import socket
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import flask
@@ -13,11 +14,12 @@ from werkzeug.wrappers import Response
 
 from protorail_jax.core import interrupts
 from protorail_jax.core.errors import InputError
-from protorail_jax.kitl import answers, web_page
-from protorail_jax.kitl.dialogue import Command, Exchange, Labels, Query, Reply, Undo
+from protorail_jax.kitl import answers, effects, web_page
+from protorail_jax.kitl.dialogue import Command, Exchange, Labels, Merge, Query, Reply, Split, Undo, VmVote
 
 HOST = "127.0.0.1"
 _PATIENCE = 3.0  # seconds that a request waits for the next query, before the page says that training goes on
+_ONCE = ("undo", "next", "stop", "merge", "split")  # buttons that need the very latest page
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
     "form-action 'self'; frame-ancestors 'self'",
@@ -38,6 +40,11 @@ class _Sitting:
     query: Query
     drafts: list[tuple[Command, ...]]  # its answer after each click, for `undo`
     is_last: bool = False  # it is answered, and shown for a last look
+    sought: str = ""  # the VM that was looked up
+
+    @property
+    def regroupings(self) -> list[Command]:
+        return [command for command in self.drafts[-1] if isinstance(command, Merge | Split)]
 
 
 class Web:
@@ -52,8 +59,10 @@ class Web:
         self.sitting: _Sitting | None = None
         self.answered: list[_Sitting] = []  # about this model
         self.reply: Reply | None = None
-        self.stopped, self.problem = False, ""
-        self.version = 0  # of the page, so that a click sent twice or from a stale tab counts once
+        self.stopped, self.note = False, web_page.Note()
+        self.version = 0  # of the page; every change raises it
+        self.alike_since = 0  # the first version with the present query and prototypes
+        self.last_click: Mapping[str, str] = {}
         self.app = flask.Flask(__name__, static_folder=None)
         self.app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=1 << 16)
         self.app.add_url_rule("/", view_func=self._respond, methods=["GET", "POST"])
@@ -94,44 +103,78 @@ class Web:
             )
         with self.changed:
             if request.method == "POST":
-                self._click(request.form)
+                if (form := request.form.to_dict()) != self.last_click:  # else it is half of a double-click
+                    self.last_click, self.note = form, self._click(form)
                 if self.stopped:
                     # With no redirect, since the server may be gone before a browser could follow it.
-                    return flask.Response(web_page.waiting(self.subject, self.stopped), 200, _HEADERS)
-                anchor = None if self.problem else request.form.get("at")
-                return flask.redirect(flask.url_for("_respond", token=self.token, _anchor=anchor), 303)
+                    return flask.Response(self._page(), 200, _HEADERS)
+                # Always with an anchor, or the browser would keep that of the page before.
+                return flask.redirect(
+                    flask.url_for("_respond", token=self.token, _anchor=form.get("at", "top")), 303
+                )
             self.changed.wait_for(lambda: self.sitting or self.stopped, _PATIENCE)
             return flask.Response(self._page(), 200, _HEADERS)
 
     def _page(self) -> str:
-        if not self.sitting:
-            return web_page.waiting(self.subject, self.stopped)
+        if not (sitting := self.sitting):
+            return web_page.waiting(self.subject, self.stopped, self.note)
         assert self.labels
-        query, drafts, is_last = self.sitting.query, self.sitting.drafts, self.sitting.is_last
-        may_undo = is_last or len(drafts) > 1 or query.number > 1
         state = web_page.State(
-            self.subject, self.version, self.problem, is_last, may_undo, not (is_last and self.is_last_model)
+            self.subject,
+            self.version,
+            self.note,
+            sitting.is_last,
+            may_undo=sitting.is_last or len(sitting.drafts) > 1 or sitting.query.number > 1,
+            may_go_on=not (sitting.is_last and self.is_last_model),
+            sought=sitting.sought,
+            earlier=[
+                c for own in self.answered if own.query.number < sitting.query.number for c in own.drafts[-1]
+            ],
         )
-        return web_page.render(query, drafts[-1], self.labels, state)
+        return web_page.render(sitting.query, sitting.drafts[-1], self.labels, state)
 
-    def _click(self, form: Any) -> None:
-        sitting, button = self.sitting, form.get("do", "")
-        if not sitting or form.get("version") != str(self.version):
-            self.problem = "That page was out of date, so the click changed nothing. This is the present one."
-            return
-        self.version, self.problem = self.version + 1, ""
-        if button == "undo" and len(sitting.drafts) > 1 and not sitting.is_last:
-            sitting.drafts.pop()
-        elif button == "undo" and (sitting.is_last or sitting.query.number > 1):
+    def _is_current(self, form: Mapping[str, str]) -> bool:
+        """A vote or a name from an older page still holds, while its prototypes are the same."""
+        first = self.version if form.get("do", "").startswith(_ONCE) else self.alike_since
+        return form.get("version", "") in map(str, range(first, self.version + 1))
+
+    def _click(self, form: Mapping[str, str]) -> web_page.Note:
+        """Carries out a click, and returns what to tell about it."""
+        if self.stopped:
+            return web_page.refusal(form, "it came after Finish")
+        if not (self.sitting and self._is_current(form)):
+            return web_page.refusal(form, "its page was out of date. This is the present one")
+        sitting, regroupings = self.sitting, self.sitting.regroupings
+        try:
+            note = web_page.Note(self._carry_out(form, sitting))
+        except answers.BadAnswer as problem:
+            return web_page.refusal(form, str(problem))
+        self.version += 1
+        if sitting.regroupings != regroupings:
+            self.alike_since = self.version
+        return note
+
+    def _carry_out(self, form: Mapping[str, str], sitting: _Sitting) -> str:
+        button, query, drafts = form.get("do", ""), sitting.query, sitting.drafts
+        if button == "undo" and len(drafts) > 1 and not sitting.is_last:
+            return f"Undone: {effects.acknowledged(drafts.pop(), query)[-1]}"
+        if button == "undo" and (sitting.is_last or query.number > 1):
             self._hand_over((Undo(),))
-        elif button in ("next", "stop"):
+            number = query.number if sitting.is_last else query.number - 1
+            return f"Undone: the training since query {number}, which is open again."
+        if button in ("next", "stop"):
             self.stopped = button == "stop"
-            self._hand_over(sitting.drafts[-1])
-        elif not sitting.is_last:
-            try:
-                sitting.drafts.append(web_page.clicked(form, sitting.drafts[-1], sitting.query))
-            except answers.BadAnswer as problem:
-                self.problem = f"Nothing was changed: {problem}."
+            self._hand_over(drafts[-1])
+        elif sitting.is_last:
+            raise answers.BadAnswer("this query is answered")
+        elif button == "find":
+            typed = form.get("vm", "")
+            vm = typed if typed in query.entities else typed.strip()
+            answers.check((VmVote(vm, 0),), query)
+            sitting.sought = vm
+        else:
+            drafts.append(web_page.clicked(form, drafts[-1], query))
+        return ""
 
     def _hand_over(self, commands: tuple[Command, ...]) -> None:
         self.reply, self.sitting = Reply(commands, "web"), None
@@ -140,6 +183,7 @@ class Web:
     def _wait(self, sitting: _Sitting) -> Reply:
         with self.changed:
             self.sitting, self.reply, self.version = sitting, None, self.version + 1
+            self.alike_since = self.version
             self.changed.notify_all()
             try:
                 with interrupts.raising():

@@ -1,7 +1,8 @@
 """The page of `--expert=web`: what it shows of a query, and what its buttons mean."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
@@ -12,11 +13,12 @@ from protorail_jax.kitl.dialogue import (
     ActionVote,
     Command,
     Labels,
+    Merge,
     Name,
     PairVote,
-    PrototypeCard,
     PrototypeVote,
     Query,
+    Split,
     VmVote,
 )
 
@@ -32,29 +34,50 @@ _TEMPLATE = jinja2.Environment(
 ).get_template("dialogue.html.j2")
 
 
+class Note(NamedTuple):
+    """About the last click."""
+
+    text: str = ""
+    refused: Mapping[str, str] = {}  # its form, so that what was typed is shown again
+
+
 class State(NamedTuple):
     subject: str
     version: int
-    problem: str
+    note: Note
     is_last: bool
     may_undo: bool
     may_go_on: bool
+    sought: str  # the id of a VM to show, if any
+    earlier: Sequence[Command]  # the answers to earlier queries
+
+
+def refusal(form: Mapping[str, str], reason: str) -> Note:
+    what = f"The name “{form['text']}”" if "text" in form else "That click"
+    return Note(f"{what} was not taken in: {reason}.", form)
+
+
+def _command(form: Mapping[str, str], query: Query) -> Command:
+    button, slot = form.get("do", ""), form.get("slot", "")
+    if button in ("vm -1", "vm 1"):
+        ids = {str(row): vm for row, vm in enumerate(query.entities)}  # a form would alter some ids
+        return VmVote(ids.get(form.get("row", ""), ""), int(button[3:]))
+    if button == "name" and slot.isdecimal():
+        return Name(int(slot[:6]), form.get("text", "").strip())
+    return answers.command_of(f"merge {slot} {form.get('other', '')}" if button == "merge" else button)
 
 
 def clicked(form: Mapping[str, str], draft: tuple[Command, ...], query: Query) -> tuple[Command, ...]:
-    """`draft` with a button's command. A vote replaces the draft's earlier one on the same thing."""
-    button, slot = form.get("do", ""), form.get("slot", "")
-    command: Command
-    if button in ("vm -1", "vm 1"):
-        ids = {str(entity): vm for vm, entity in query.entities.items() if entity >= 0}
-        command = VmVote(ids.get(form.get("entity", ""), form.get("vm", "").strip()), int(button[3:]))
-    elif button == "name" and slot.isdecimal():
-        command = Name(int(slot[:6]), form.get("text", "").strip())
-    else:
-        text = f"merge {slot} {form.get('other', '')}" if button == "merge" else button
-        command = answers.command_of(text)
+    """`draft` with a button's command. A vote replaces one on the same thing, unless that was regrouped."""
+    command = _command(form, query)
     if isinstance(command, PrototypeVote | PairVote | VmVote):
-        draft = tuple(own for own in draft if (type(own), own[:-1]) != (type(command), command[:-1]))
+        for at, own in reversed(list(enumerate(draft))):
+            if isinstance(own, Merge | Split) and set(own) & set(command[:-1]):
+                break
+            if type(own) is type(command) and own[:-1] == command[:-1]:
+                if own == command:
+                    raise answers.BadAnswer("this query has that vote already; a later query can add to it")
+                draft = draft[:at] + draft[at + 1 :]
     answers.check((*draft, command), query)
     return (*draft, command)
 
@@ -71,50 +94,54 @@ def _top(*values: np.ndarray) -> float:
     return next((top for top in (0.05, 0.1, 0.25, 0.5, 0.75) if highest <= top), 1.0)
 
 
-def _prototype(slot: int, card: PrototypeCard, query: Query, labels: Labels) -> dict[str, Any]:
-    members = query.profiles[list(card.members[:: -(-len(card.members) // MOST_LINES) or 1])]
-    top = _top(card.profile, members)
-    return {
-        "slot": slot,
-        "card": card,
-        "size": counted(len(card.members), "VM"),
-        "examples": presenting.examples(card, labels),
-        "top": top,
-        "lines": [_points(profile, top) for profile in members],
-        "line": _points(card.profile, top),
-    }
+def _in_force(query: Query, labels: Labels, commands: Sequence[Command]) -> Iterator[tuple[str, str]]:
+    """Each thing with votes, and their sum in words. `commands` add the VMs that are not trained on."""
+    for slots, votes in query.slot_votes.items():
+        kind = PairVote if slots[1:] else PrototypeVote
+        yield " and ".join(effects.title(query, slot) for slot in slots), effects.tally(query, kind, votes)
+    by_vm = collections.defaultdict(float, {labels.vms[at]: own for at, own in query.entity_votes.items()})
+    for command in commands:
+        if isinstance(command, VmVote) and query.entities[command.vm] < 0:
+            by_vm[command.vm] += command.value
+    yield from ((vm, effects.tally(query, ActionVote, votes)) for vm, votes in by_vm.items() if votes)
 
 
-def waiting(subject: str, stopped: bool) -> str:
-    return _TEMPLATE.render(query=None, subject=subject, stopped=stopped)
+def waiting(subject: str, stopped: bool, note: Note) -> str:
+    return _TEMPLATE.render(query=None, subject=subject, stopped=stopped, note=note)
 
 
 def render(asked: Query, draft: tuple[Command, ...], labels: Labels, state: State) -> str:
     """The model as it stands after `draft`."""
     assert asked.trial
-    query = asked.trial.query(draft)
-    actions = [
-        {
-            "card": card,
-            "vm": labels.vms[card.entity],
-            "top": (top := _top(card.by_time)),
-            "reserved": _points(card.by_time[0], top),
-            "used": _points(card.by_time[1], top),
-        }
-        for card in query.actions
-    ]
+    query = asked.trial.query((*draft, VmVote(state.sought, 0)) if state.sought else draft)
+    actions = {labels.vms[card.entity]: card for card in query.actions}
+    members = {
+        slot: query.profiles[list(card.members[:: -(-len(card.members) // MOST_LINES) or 1])]
+        for slot, card in query.cards.items()
+    }
+    profiles = [card.profile for card in query.cards.values()]
+    top = _top(*members.values(), *profiles, *(card.by_time for card in query.actions))
     return _TEMPLATE.render(
         state._asdict(),
         query=query,
-        prototypes=[_prototype(slot, card, query, labels) for slot, card in query.cards.items()],
+        labels=labels,
         actions=actions,
+        doubtful=[labels.vms[card.entity] for card in asked.actions],
+        members=members,
+        top=top,
+        points=lambda values: _points(values, top),
         said=effects.acknowledged(draft, asked),
         harm=effects.harm(draft, asked),
+        in_force=dict(_in_force(query, labels, [*state.earlier, *draft])),
         now=asked.trial.estimate(draft),
         unanswered=asked.trial.unanswered(),
-        estimate=effects.ESTIMATE,
-        prototype_help=effects.vote_help(query, PrototypeVote),
-        action_help=effects.vote_help(query, ActionVote),
-        vms=list(query.entities)[:MOST_SUGGESTIONS],
+        on_prototype=effects.effects_of(query, PrototypeVote),
+        on_pair=effects.effects_of(query, PairVote),
+        on_vm=effects.effects_of(query, ActionVote),
+        vms=list(query.entities),
+        most_suggestions=MOST_SUGGESTIONS,
         longest_name=answers.LONGEST_NAME,
+        counted=counted,
+        examples=presenting.examples,
+        effects=effects,
     )

@@ -1,6 +1,7 @@
 """Kinds of workload: k-means over the VMs' signatures, and a name for each. On the host."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from protorail_jax.learning.examples import Examples
 from protorail_jax.model import signature
 
 _POINTS, _STARTS, _ROUNDS = 4000, 12, 30
-# `_with_members` gives an empty kind members again.
+# `with_members` gives an empty kind members again.
 warnings.filterwarnings("ignore", "One of the clusters is empty", module=__name__)
 
 
@@ -56,7 +57,7 @@ def latest(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     return entities, np.asarray(examples.signature)[step, entities]
 
 
-def _with_members(centres: np.ndarray, examples: Examples) -> np.ndarray:
+def with_members(centres: np.ndarray, examples: Examples) -> np.ndarray:
     """A kind that no VM has any more moves to the VM that is served worst."""
     points = latest(examples)[1]
     for _ in centres:
@@ -68,16 +69,15 @@ def _with_members(centres: np.ndarray, examples: Examples) -> np.ndarray:
 
 def find(examples: Examples, count: int) -> Kinds:
     """The idlest first. A fleet with few distinct VMs gets fewer than `count`."""
-    centres = _with_members(k_means(_sample(examples), count), examples)
+    centres = with_members(k_means(_sample(examples), count), examples)
     centres = centres[np.unique(nearest_centre(latest(examples)[1], centres))]
     centres = centres[np.argsort(centres[:, 0])]
     return kinds_of(centres, named(examples, centres, np.ones(len(centres), bool), {}))
 
 
 def settled(centres: np.ndarray, examples: Examples) -> np.ndarray:
-    """Moves each of the [K, 5] `centres` to the middle of its members, as after a merge or split."""
-    moved = scipy.cluster.vq.kmeans2(_sample(examples), centres, _ROUNDS, minit="matrix")[0]
-    return _with_members(moved, examples)
+    """Moves each of the [K, 5] `centres` to the middle of its members, by k-means."""
+    return scipy.cluster.vq.kmeans2(_sample(examples), centres, _ROUNDS, minit="matrix")[0]
 
 
 def name_of(seen: signature.Behaviour, in_step: float) -> str:
@@ -91,6 +91,12 @@ def name_of(seen: signature.Behaviour, in_step: float) -> str:
     if seen.p95 > max(3 * seen.median, 0.2):
         return "bursts together" if in_step > 0.2 else "bursts alone"
     return "light" if seen.mean < 0.12 else "steady" if seen.mean < 0.35 else "busy"
+
+
+def is_automatic(name: str) -> bool:
+    """Whether `named` could have given it."""
+    stems = "idle|saturated|nights|office hours|evenings|bursts together|bursts alone|light|steady|busy"
+    return bool(re.fullmatch(rf"({stems})( \d+)?", name))
 
 
 def _in_step(examples: Examples, members: np.ndarray) -> float:

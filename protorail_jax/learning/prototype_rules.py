@@ -24,7 +24,7 @@ UNVOTED_DIVERSITY = 0.01
 class FreePrototypes:
     """The paper's rule, and the base of the others: a prototype may lie anywhere in the embedding.
 
-    Prototypes are [K, M] arrays. `halves` and `settled` serve merges and splits, and run on the host.
+    Prototypes are [K, M] arrays. `merged`, `halves` and `settled` serve merges and splits, on the host.
     """
 
     tells_kinds: ClassVar[bool] = False  # whether a VM stays with its prototype, so that advice can name it
@@ -62,6 +62,10 @@ class FreePrototypes:
     def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
         """The [B] logits, the batch and the [B] gate that the objective scores. `gates.action` is [B]."""
         return outputs.logit, batch, gates.action
+
+    def merged(self, pair: Array, members: np.ndarray) -> Array:
+        """[M] where a merge puts the [2, M] `pair`, which have [2] `members`."""
+        return pair.mean(axis=0)
 
     def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """[2, M] where a split leaves a prototype and puts the new one, given its [N, M] members."""
@@ -116,6 +120,9 @@ class LearnedKinds(FreePrototypes):
         gate = gates.action * jnp.asarray(gates.prototype)[outputs.prototype]
         return outputs.logit - jnp.log(gate), batch, jnp.ones_like(gate)
 
+    def merged(self, pair: Array, members: np.ndarray) -> Array:
+        return pair[0] + (pair[1] - pair[0]) * members[1] / max(members.sum(), 1)
+
     def halves(self, prototype: Array, members: np.ndarray) -> np.ndarray:
         """The centres of a 2-means. The old prototype takes the larger half."""
         points, both = self.place(members[:: len(members) // _MOST_POINTS + 1]), np.stack([prototype] * 2)
@@ -125,8 +132,9 @@ class LearnedKinds(FreePrototypes):
         return both
 
     def settled(self, prototypes: Array, alive: Array, examples: Examples) -> Array:
+        """The other kinds stay where they are, and so keep their members, unless one has none left."""
         moved = np.array(prototypes)
-        moved[alive, : signature.SIZE] = kinds.settled(moved[alive, : signature.SIZE], examples)
+        moved[alive, : signature.SIZE] = kinds.with_members(moved[alive, : signature.SIZE], examples)
         return moved
 
 
@@ -138,6 +146,12 @@ class FixedKinds(LearnedKinds):
     """
 
     learns_votes = False
+    merged = FreePrototypes.merged
+
+    def settled(self, prototypes: Array, alive: Array, examples: Examples) -> Array:
+        moved = np.array(prototypes)
+        moved[alive, : signature.SIZE] = kinds.settled(moved[alive, : signature.SIZE], examples)
+        return super().settled(moved, alive, examples)
 
     def terms(self, prototypes: Array, alive: Array, outputs: Outputs, gates: Gates) -> tuple[Array, ...]:
         return FreePrototypes.terms(self, self.for_imitation(prototypes), alive, outputs, gates)

@@ -176,5 +176,5 @@ def test_under_kinds_the_script_votes_only_on_a_gross_shortfall_and_splits_only_
 
 def test_help_says_what_a_vote_does_under_the_loss_in_use(query):
     assert "adds no margin" in effects.help_for(query)
-    assert "VMs like it reserve more" in effects.help_for(query._replace(gates_move_rates=True))
+    assert "reserve more for it and VMs like it" in effects.help_for(query._replace(gates_move_rates=True))
     assert "vote on a pair: nothing changes" in effects.help_for(query._replace(kinds=True))

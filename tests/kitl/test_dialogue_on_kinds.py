@@ -1,6 +1,7 @@
 """The dialogue under `protorail`, where prototypes are kinds and votes act on the rates."""
 
 import itertools
+import types
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,9 @@ import pytest
 import protorail_jax as pr
 from protorail_jax.advice.table import Row, save_rows
 from protorail_jax.kitl import effects
-from protorail_jax.kitl.answers import BadAnswer, parse, text_of
-from protorail_jax.kitl.dialogue import Merge, Reply
+from protorail_jax.kitl.answers import BadAnswer, parse
+from protorail_jax.kitl.dialogue import Merge, Reply, Split
+from protorail_jax.learning import kinds
 from protorail_jax.model import signature
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -60,7 +62,7 @@ def test_a_vote_does_what_it_is_said_to_and_is_saved_as_advice(plain, tmp_path):
 def test_kinds_keep_members_and_names_of_their_own_through_a_merge_and_a_split(plain):
     model, query = asked("merge 0 1; split 0; split 2")
     names = [each.name for each in model.prototypes]
-    assert len(set(names)) == len(names) == 7 and all(names) and names[0] == query.cards[0].name
+    assert len(set(names)) == len(names) == 7 and all(names) and all(map(kinds.is_automatic, names))
     shared = model.parameters["prototypes"][model.parameters["alive"], signature.SIZE :]
     assert (shared == shared[0]).all()
     after = query.trial.query(parse("split 2", query))
@@ -84,17 +86,40 @@ def test_a_merge_that_regroups_the_fleet_is_reported_and_names_follow_the_vms(pl
     assert not effects.harm(parse("name 0 quiet", query), query)
 
 
+def test_a_persons_names_and_votes_last_through_any_split_and_merge(plain):
+    query = plain[1]
+    for slot in query.cards:
+        given = parse(f"name {slot} nights 9; {slot} = -1", query)  # an automatic name could read so too
+        split = query.trial.query((*given, Split(slot)))
+        assert split.cards[slot].name == "nights 9" and split.slot_votes == {(slot,): -1, (6,): -1}
+        others = query.cards.keys() - {slot}
+        assert all(split.cards[other].name == query.cards[other].name for other in others)
+        for merge in (Merge(slot, other) for other in others):
+            merged = query.trial.query((*given, merge))
+            assert merged.cards[min(merge)].name == "nights 9"
+            votes = "1 × “Reserve more”" if merged.slot_votes else "no vote"
+            said = effects.acknowledged((*given, merge), query)[-1]
+            assert f"(nights 9) has {len(merged.cards[min(merge)].members)} VMs under {votes}" in said
+    assert query.trial.query(parse("name 0 a; name 1 b; merge 1 0", query)).cards[0].name == "a + b"
+
+
+def test_a_vote_is_acknowledged_on_top_of_the_earlier_ones(plain):
+    query = plain[1]
+    vote, rate = parse("0 = -1", query), query.cards[0].action
+    said = effects.acknowledged(3 * vote, query)
+    odds = rate / (1 - rate) * np.exp(np.tanh(1))
+    assert (
+        f"reserves {rate:.0%} of" in said[0] and f"{100 * (odds / (1 + odds) - rate):+.0f} points" in said[0]
+    )
+    assert "+0.0 hosts" in said[2] and "that makes 3 × “Reserve more”" in said[2]
+
+
 def test_no_merge_regroups_a_kind_that_advice_names(plain):
     query = plain[1]
-    merge, name = next(
-        (Merge(*pair), card.name)
-        for pair in itertools.combinations(query.cards, 2)
-        for slot, card in query.cards.items()
-        if slot not in pair
-        and card.name not in [each.name for each in query.trial.query((Merge(*pair),)).cards.values()]
-    )
+    name, regrouped = query.cards[2].name, query._replace(cards={0: query.cards[0]})
+    trial = types.SimpleNamespace(query=lambda _: regrouped)
     with pytest.raises(BadAnswer, match=f"{name}', and this would regroup"):
-        parse(text_of((merge,)), query._replace(advised=frozenset([name])))
+        parse("merge 0 1", query._replace(advised=frozenset([name]), trial=trial))
 
 
 def test_standing_advice_shows_in_the_dialogue_and_keeps_its_kind(plain, tmp_path):

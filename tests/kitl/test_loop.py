@@ -169,7 +169,7 @@ def test_a_merge_takes_the_mean_and_carries_the_rest_along(paper, answered):
     before, measured = answered.state, paper.survey(answered.state)
     answered.votes.prototype[[1, 4]] = -1, -2
     answered.votes.pair[[1, 4, 4, 2], [4, 1, 2, 4]] = 1
-    state, votes, names, _ = regroup(
+    state, votes, names, *_ = regroup(
         answered._replace(names={4: "web"}), Merge(4, 1), paper.trainer, measured.embedding, paper.examples
     )
     assert np.flatnonzero(state.alive).tolist() == [0, 1, 2, 3, 5]

@@ -1,47 +1,26 @@
 """`--expert=web`: a training that waits at its page, which Chromium and a plain client then use."""
 
 import concurrent.futures
-import html
-import json
-import os
-import re
-import shutil
 import socket
-import subprocess
 import sys
 import threading
 
 import pytest
 import urllib3
+from pages import clipped, lost_in_print, opened
 
 import protorail_jax as pr
+from protorail_jax.advice.table import read_rows
 from protorail_jax.core.errors import InputError
 from protorail_jax.kitl import log
+from protorail_jax.telemetry.options import DataOptions
 
 web = pytest.importorskip("protorail_jax.kitl.web")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-FLAGS = {"synthetic_vms": 60, "synthetic_days": 8, "policy": "protorail_paper", "query_budget": 2}
-NAME = '<img src=x> "&amp'
-
-# A phone-sized frame around the page. Its script acts as a user, and then prints what it saw.
-DRIVER = """<meta charset="utf-8"><iframe src="URL" width="400" height="800"></iframe><pre></pre><script>
-onload = async () => {
-  const frame = document.querySelector("iframe"), page = () => frame.contentDocument;
-  const all = (selector) => [...page().querySelectorAll(selector)];
-  const texts = (selector) => all(selector).map((element) => element.textContent.trim());
-  const loaded = () => new Promise((resolve) => frame.onload = resolve);
-  const go = async (action) => {
-    action();
-    do await loaded(); while (texts("h1")[0] === "Training goes on");
-  };
-  const click = (within, label) =>
-    go(() => all(`${within} button`).find((b) => b.textContent === label).click());
-  const seen = {};
-  STEPS
-  document.querySelector("pre").textContent = JSON.stringify(seen);
-};</script>"""
+FLAGS = {"synthetic_vms": 60, "synthetic_days": 8, "steps": 100, "query_budget": 2, "action_threshold": 0}
+NAME = '<img src=x> "&amp\u3000夜\u00a0نیم\u200cشب'
+MORE, LESS = "Reserve more", "Reserve less"
 
 
 @pytest.fixture
@@ -72,81 +51,117 @@ def post(source, url=None, **form):
     return urllib3.PoolManager().request("POST", url or source.url, fields=form, encode_multipart=False)
 
 
-def browse(source, folder, steps):
-    """The driver comes from the page's own server, since only a page of the same origin may frame it."""
-    driver, app = DRIVER.replace("URL", source.url).replace("STEPS", steps), source.app.wsgi_app
-
-    def with_driver(environ, start):
-        if environ["PATH_INFO"] != "/driver":
-            return app(environ, start)
-        start("200 OK", [("Content-Type", "text/html")])
-        return [driver.encode()]
-
-    source.app.wsgi_app = with_driver
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-        *(f"--user-data-dir={folder / 'profile'}", "--virtual-time-budget=600000", "--dump-dom"),
-    ]
-    address = source.url.split("?")[0] + "driver"
-    shown = subprocess.run([CHROMIUM, *flags, address], capture_output=True, timeout=180)
-    source.app.wsgi_app = app
-    return json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout.decode(), re.DOTALL)[1]))
+def texts(tab, selector):
+    return tab.locator(selector).all_text_contents()
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
+def click(tab, within, label):
+    with tab.expect_navigation():
+        tab.locator(within).get_by_role("button", name=label).first.click()
+    tab.wait_for_selector("footer, h1:text('No more queries')")
+
+
+def rename(tab, card, name):
+    tab.fill(f"{card} [name=text]", name)
+    click(tab, card, "Rename")
+
+
+def double_click(tab, within, label, redrawn):
+    """Twice at one spot: on the same page, or on the next one as soon as that is `redrawn`."""
+    button = tab.locator(within).get_by_role("button", name=label).first
+    button.click(trial=True)
+    box = button.bounding_box()
+    spot = box["x"] + 9, box["y"] + 9
+    with tab.expect_navigation():
+        (tab.mouse.click if redrawn else tab.mouse.dblclick)(*spot)
+    if redrawn:
+        tab.mouse.click(*spot)
+    tab.wait_for_timeout(700)
+
+
+def answers_in(folder):
+    return [line.entry["answer"] for line in log.read_log(folder / log.FILE_NAME)]
+
+
 @pytest.mark.slow
-def test_a_person_answers_in_a_browser_closes_it_and_goes_on(asking, tmp_path):
+def test_names_and_votes_last_through_a_split_a_merge_and_later_queries(asking, browser, tmp_path):
     source, model = asking
-    first = f"""
-      seen.lines = all(".prototype polyline").length;
-      seen.vm = all(".vm h3")[0].firstChild.textContent.trim();
-      await click(".vm", "Good");
-      await click(".vm", "Bad");
-      await click("#p2", "Split");
-      seen.split = all(".prototype").length;
-      await click("header", "Undo");
-      all("#p1 select")[0].value = "4";
-      await click("#p1", "Merge");
-      all("#p1 [name=text]")[0].value = {json.dumps(NAME)};
-      await click("#p1", "Name");
-      all("[name=vm]")[0].value = "nobody";
-      await click("#vms > form", "Bad");
-      seen.problem = texts("#problem");
-      await go(() => frame.contentWindow.location.reload());
-      seen.said = texts("#said li");
-      seen.name = [texts("#p1 .name")[0], all("img").length];
-      seen.overflow = page().documentElement.scrollWidth - page().documentElement.clientWidth;
-    """
-    seen = browse(source, tmp_path, first)
-    assert seen["lines"] > 6 + 30 and seen["split"] == 7 and len(seen["said"]) == 3
-    assert seen["name"] == [NAME, 0] and seen["overflow"] == 0
-    assert "no VM 'nobody'" in seen["problem"][0]
+    tab = opened(browser, source.url, width=360)
+    assert len(set(texts(tab, ".ticks"))) == 1
+    rename(tab, "#p2", NAME)
+    click(tab, "#p2", MORE)
+    assert tab.locator("#last").is_visible() and "Once learned, this vote" in texts(tab, "#last")[0]
+    click(tab, "#p2", "Split")
+    assert texts(tab, "#p2 .name") == [NAME] and not texts(tab, "img")
+    assert texts(tab, "#p2 .voted, #p6 .voted") == [f"1 × “{MORE}”"] * 2
+    click(tab, "footer", "Undo")
+    assert texts(tab, "#last")[0].startswith("Undone: P2 is split")
+    tab.select_option("#p1 select", "2")
+    click(tab, "#p1", "Merge")
+    size = texts(tab, "#p1 small")[0]
+    assert f"P1 ({NAME}) has {size} under 1 × “{MORE}”" in texts(tab, "#last")[0]
 
-    second = """
-      seen.said = [texts("#said li")];
-      await click("header", "Next query");
-      seen.hosts = [texts("#hosts")[0], texts("#hosts + dd")[0]];
-      await click("header", "Undo");
-      seen.said.push(texts("#said li"));
-      await click("header", "Next query");
-      await click("#p0", "Bad");
-      await click("header", "Next query");
-      seen.titles = texts("h1");
-      await click("header", "Finish");
-      seen.titles.push(...texts("h1"));
-    """
-    again = browse(source, tmp_path, second)
-    assert again["said"] == [seen["said"]] * 2 and float(again["hosts"][0]) > 0
-    assert again["titles"][0].startswith("That was the last") and again["titles"][1] == "No more queries"
+    for vm in ("nobody", "synthetic-07"):
+        tab.fill("[name=vm]", vm)
+        with tab.expect_navigation():
+            tab.press("[name=vm]", "Enter")
+        assert bool(texts(tab, "#problem")) == (vm == "nobody") and len(texts(tab, "#said li")) == 3
+    click(tab, "#sought", LESS)
+    click(tab, "#sought", MORE)
+    said = texts(tab, "#said li")
+    assert texts(tab, "#sought b.own")[0] in said[-1] and len(said) == 4
+    assert clipped(tab) == [] and [text for _, text in lost_in_print(tab) if NAME[-2:] not in text] == []
 
-    trained, answer = model.result(), f'vm "{seen["vm"]}" = -1; merge 1 4; name 1 {NAME}'
-    lines = log.read_log(tmp_path / log.FILE_NAME)
-    assert [line.entry["answer"] for line in lines] == [answer, "undo", answer, "0 = -1"]
-    assert {line.entry["by"] for line in lines} == {"web"}
+    click(tab, "footer", "Next query")
+    assert tab.evaluate("scrollY") == 0
+    assert texts(tab, "#in-force li") == [f"P1 ({NAME}): 1 × “{MORE}”", f"synthetic-07: 1 × “{MORE}”"]
+    click(tab, "footer", "Undo")
+    assert texts(tab, "#said li") == said and "query 1" in texts(tab, "#last")[0]
+    click(tab, "footer", "Next query")
+    click(tab, "#p1", MORE)
+    assert f"that makes 2 × “{MORE}”" in texts(tab, "#last")[0]
+    click(tab, "footer", "Next query")
+    assert texts(tab, "h1") == ["Keep these answers?"]
+    click(tab, "footer", "Finish")
+
+    trained, answer = model.result(), f'name 2 {NAME}; 2 = -1; merge 1 2; vm "synthetic-07" = -1'
+    assert answers_in(tmp_path) == [answer, "undo", answer, "1 = -1"]
+    saved = read_rows(tmp_path / "advice.csv", DataOptions())
+    assert {row.target: row.vote for row in saved} == {NAME: -2, "synthetic-07": -1}
     replayed = pr.train(feedback=tmp_path / log.FILE_NAME, **FLAGS)
     assert replayed.parameters["prototypes"].tolist() == trained.parameters["prototypes"].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("redrawn", [False, True])
+def test_a_double_click_counts_once(asking, browser, redrawn):
+    tab = opened(browser, asking[0].url, width=360)
+    for count, (within, label) in enumerate([("#vm1", MORE), ("#p0", LESS), ("#p2", "Split")], 1):
+        double_click(tab, within, label, redrawn)
+        assert (len(texts(tab, "#said li")), texts(tab, "#problem")) == (count, [])
+    double_click(tab, "footer", "Undo", redrawn)
+    assert (len(texts(tab, "#said li")), texts(tab, "#problem")) == (2, [])
+
+
+@pytest.mark.slow
+def test_a_second_tab_counts_while_its_kinds_are_the_same_and_else_keeps_the_name(asking, browser, tmp_path):
+    source, model = asking
+    first, second = (opened(browser, source.url) for _ in range(2))
+    click(first, "#p0", MORE)
+    rename(second, "#p1", "batch")
+    click(first, "footer", "Undo")
+    assert "out of date" in texts(first, "#problem")[0] and len(texts(first, "#said li")) == 2
+    click(first, "#p2", "Split")
+    rename(second, "#p2", "web")
+    assert "“web” was not taken in" in texts(second, "#problem")[0]
+    assert second.input_value("#p2 [name=text]") == "web"
+    click(second, "#p2", "Rename")
+    with source.changed:  # holds training back, so that the server is still there
+        source._click({"do": "stop", "version": str(source.version)})
+        late = source.app.test_client().post(source.url, data={"do": "0 = 1", "version": source.version})
+    assert "not taken in: it came after Finish" in late.text
+    model.result()
+    assert answers_in(tmp_path) == ["0 = -1; name 1 batch; split 2; name 2 web"]
 
 
 def test_only_the_token_opens_the_page_and_a_click_counts_once(asking, tmp_path):
@@ -158,9 +173,10 @@ def test_only_the_token_opens_the_page_and_a_click_counts_once(asking, tmp_path)
     assert client.request("GET", source.url, headers={"Host": "other.example"}).status == 400
 
     version = str(source.version)
-    assert b"P1 is split" in post(source, do="split 1", version=version).data
-    assert b"out of date" in post(source, do="split 1", version=version).data
-    assert b"Nothing was changed" in post(source, do="name", slot="1", text="a; merge 1 2").data
+    for _ in range(2):
+        assert b'id="last">P1 is split' in post(source, do="split 1", version=version).data
+    assert b"out of date" in post(source, do="split 2", version=version).data
+    assert b"was not taken in: a name has" in post(source, do="name", slot="1", text="a; merge 1 2").data
     post(source, do="stop")
     assert len(model.result().prototypes) <= 7 and source.server is None
     assert [line.entry["answer"] for line in log.read_log(tmp_path / log.FILE_NAME)] == ["split 1"]
