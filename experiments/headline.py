@@ -2,7 +2,7 @@
 
     protorail experiment --config=experiments/headline.py --traces=experiments/traces.csv --out=runs/headline
 
-Six settings on each trace, two folds, 2 seeds. `readme.md` is a table of docs/results.md. `gains.md` parts
+Six settings on each trace, two folds, 2 seeds. `readme.md` sets it against the rules. `gains.md` parts
 the saving among measuring load finely, planning and learning. The policy `plan` is that command's own search,
 and its rows are in `policies.md`. Cost: 56 CPU-minutes and 4.2 GB.
 """
