@@ -64,12 +64,13 @@ def test_independent_hours_go_side_by_side_as_far_as_memory_allows(monkeypatch):
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-6), replayed, expected)
 
 
-def test_the_planners_seeds_give_the_same_in_one_call(monkeypatch):
+def test_the_planners_seeds_and_lanes_give_the_same_however_calls_share_them(monkeypatch):
     task = Task(SiteOptions(host_cores=16, placement="planned"), 0.01, (3, 4))
     cluster = sweep.ClusterHours(synthetic_trace(20, days=3).fleet, np.arange(60, 72), task)
     lanes = replaying.Lane(np.array([1, 0, 1]), np.array([1.0, 1.0, 1.5]), np.zeros(3))
     apart = planned.sweep_planned(cluster, Beliefs(), lanes, (0.5, 2))
     monkeypatch.setattr(planned, "planned_seeds_a_call", lambda lanes: 2)
+    monkeypatch.setattr(planned, "planned_shares_a_seed", lambda seed: 2)
     together = planned.sweep_planned(cluster, Beliefs(), lanes, (0.5, 2))
     np.testing.assert_array_equal(together.host, apart.host)
     np.testing.assert_array_equal(together.caution[:, 0], lanes.caution)

@@ -61,6 +61,14 @@ def test_placing_and_improving_comes_near_the_enumerated_optimum():
     assert extra_load.min() > -1e-6 and np.median(extra_load) < 0.01 and extra_load.max() < 0.05
 
 
+def test_a_large_cluster_scores_its_vms_one_by_one_to_the_same_end(monkeypatch):
+    problems = [small_case(seed)[1] for seed in range(6)]
+    expected = list(map(planned, problems))
+    monkeypatch.setattr(planner.moves, "_FEW_CELLS", 0)
+    one_by_one = jax.jit(lambda problem: planned.__wrapped__(problem))
+    np.testing.assert_array_equal(list(map(one_by_one, problems)), expected)
+
+
 def test_it_uses_the_fewest_hosts_that_any_placement_could():
     fewest, gaps = jax.jit(planner.fewest_hosts), []
     for seed in range(12):
