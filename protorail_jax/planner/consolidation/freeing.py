@@ -7,6 +7,7 @@ from protorail_jax.planner.consolidation.keeping import AIM, closed, could_do, f
 from protorail_jax.planner.consolidation.layout import Layout
 
 TRIES_A_KIND, MOST_TRIES = 2, 6  # hosts, or sets of them, that a round tries
+FIRST_BATCH = 10  # a tenth of the hosts
 MOST_DRAINS = 4  # in one try, where a spare or a larger host comes in
 MOST_EXACT_CHOICES = 200  # of a unit and a host
 
@@ -88,10 +89,24 @@ def _fits_on(layout: Layout, open: np.ndarray, price: float) -> bool:
     return is_cool and _comes_to_hold(layout, open, price) and layout.left >= 0
 
 
-def free_one(layout: Layout, keep: np.ndarray) -> None:
-    """Without a further host if it can, else in exchange for a better one, else for any cheaper set."""
+def _frees_many(layout: Layout, keep: np.ndarray, price: float) -> bool:
+    """Where twice as many could go, so that a large cluster takes few rounds."""
+    hosts, count = _to_free(layout, keep), int(keep.sum()) // FIRST_BATCH
+    while count > 1:
+        if len(hosts) >= 2 * count and could_do(layout.cluster, moving.without(keep, hosts[: 2 * count])):
+            if _fits_on(layout, moving.without(keep, hosts[:count]), price):
+                return True
+            layout.undo()
+        count //= 2
+    return False
+
+
+def free_hosts(layout: Layout, keep: np.ndarray) -> None:
+    """Many at once if it can; else one, alone or in exchange for a better one; else for any cheaper set."""
     cluster, keep = layout.cluster, keep & layout.cluster.hosts.usable
     price = cluster.hosts.cost[keep].sum() * (1 - 1e-9)
+    if _frees_many(layout, keep, price):
+        return
     hosts = few_of_a_kind(cluster, _to_free(layout, keep), TRIES_A_KIND)[:MOST_TRIES]
     tries = [(keep, host) for host in hosts]
     for other in few_of_a_kind(cluster, closed(cluster, keep), 1)[:MOST_TRIES]:

@@ -90,7 +90,7 @@ def one_round(layout: Layout, stage: Stage) -> None:
     elif (keep := kept(layout)) is None:
         _secure(layout)
     elif stage == Stage.FREEING and cluster.goal.frees:
-        freeing.free_one(layout, keep)
+        freeing.free_hosts(layout, keep)
 
 
 def search(cluster: Cluster, found: Found | np.ndarray, stage: Stage = Stage.FREEING) -> Found:
