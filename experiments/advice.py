@@ -25,7 +25,7 @@ from protorail_jax.learning.prototype_rules import FreePrototypes
 from protorail_jax.policy import Task, is_warm
 from protorail_jax.telemetry.trace import Trace
 
-APART_HOURS, RETRAININGS = 30, 6
+APART_HOURS, RETRAININGS = 30, 3
 
 
 def _week(fleet: Fleet, start: int) -> np.ndarray:

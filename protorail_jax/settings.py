@@ -133,8 +133,9 @@ class BacktestOptions(Options):
     )
     scenarios: Any = option(
         None,
-        "What the planner gets from every policy, in place of its own choice",
-        choices=("history", "rates"),
+        "What the planner gets from every policy, in place of its default. Under own, protorail's new VMs "
+        "borrow the use of VMs like them",
+        choices=("history", "rates", "own"),
     )
     tuning: str | None = option(None, "The planner's constants to change, such as sharpness=10,shuffled=0")
 

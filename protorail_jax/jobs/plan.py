@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
@@ -16,6 +17,7 @@ from protorail_jax.core.spreading import spread_over
 from protorail_jax.jobs import plan_answer, plan_files
 from protorail_jax.jobs.plan_files import Planned
 from protorail_jax.jobs.settings import Listener, PlanSettings
+from protorail_jax.learning.prototype_policy import tells_kinds
 from protorail_jax.planning import (
     advice,
     allocation,
@@ -48,6 +50,17 @@ def _trace(data: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, list[N
     return trace, notices + freshness.staleness(trace)
 
 
+def _kinds(settings: PlanSettings) -> np.ndarray:
+    from protorail_jax.jobs.inputs import read_model  # Orbax is slow to import, and most plans need no model
+
+    model = read_model(str(settings.plan.checkpoint), settings.parts)
+    if not tells_kinds(model.policy):
+        raise InputError(
+            f"--checkpoint holds {model.name}, which has no kinds; train with --policy=protorail."
+        )
+    return np.asarray(model.parameters["prototypes"][model.parameters["alive"]])
+
+
 def _estate(
     settings: PlanSettings, table: pd.DataFrame | None, manifest: Manifest | None
 ) -> tuple[Estate, list[Notice]]:
@@ -75,6 +88,8 @@ def _estate(
         estate = dataclasses.replace(estate, new_sizes=sizes.read(str(options.resize), estate, data.decimal))
     if options.previous and estate.is_new:
         raise InputError("--previous compares with today's placement; give --hosts and each VM's host.")
+    if options.checkpoint:
+        estate = dataclasses.replace(estate, kinds=_kinds(settings))
     votes, unmatched = advice.on_vms(votes_of(rows, trace) if trace.vm_ids else (), trace)
     return dataclasses.replace(estate, advice=votes), notices + unmatched
 

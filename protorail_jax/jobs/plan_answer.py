@@ -116,6 +116,7 @@ def _totals(
         "savings": costs.savings(hosts, options),
         "growth_seen": refresh.growth_seen(trace.fleet),
         "unknown_share": needs.unknown_share,
+        "new_vms_borrow": estate.kinds is not None,
         "vms_without_history": {
             kind: list(basis.index[basis == kind]) for kind in (*demand.CAUTIOUS, *demand.NO_ROOM, "agent")
         },

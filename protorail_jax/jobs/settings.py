@@ -170,6 +170,7 @@ class PlanSettings(JobSettings):
     what_if: WhatIfOptions
     spread: SpreadOptions
     advice: AdviceOptions
+    parts: PartOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

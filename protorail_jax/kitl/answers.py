@@ -44,6 +44,7 @@ class BadAnswer(ValueError):
 
 
 def command_of(text: str, vms: Collection[str] = ()) -> Command:
+    """Reads one command from `text`, or raises BadAnswer. The `vms` can be named without the word `vm`."""
     for kind, form in _FORMS.items():
         if found := re.fullmatch(form, text if kind is Name else text.replace("−", "-"), re.I | re.ASCII):
             if kind is Name:

@@ -55,6 +55,7 @@ def _checked(entry: Any, place: str) -> Line:
 
 
 def read_log(path: Path) -> list[Line]:
+    """The checked lines of the log at `path`. A last line that was cut off is left out, with a warning."""
     texts = files.read_text(path, "feedback").split("\n")
     lines = []
     for number, text in enumerate(texts, 1):

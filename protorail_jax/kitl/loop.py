@@ -28,6 +28,8 @@ TreeT = TypeVar("TreeT")
 
 
 class Coached(NamedTuple):
+    """The result of a training with feedback."""
+
     states: TrainState  # leading axis S
     gates: Gates  # leading axis S
     names: tuple[Mapping[int, str], ...]  # for each seed, by slot

@@ -30,6 +30,8 @@ _AS_LOGGED = "use the log's flags and version, and drop the lines after any that
 
 
 class Misfit(InputError):
+    """A line of the log cannot be replayed in this run."""
+
     def __init__(self, line: Line, reason: str, remedy: str) -> None:
         super().__init__(printable(f"{line.place} does not fit this run: {reason}; {remedy}."))
         self.reason = reason
@@ -75,6 +77,7 @@ def settings_of(policy: PrototypePolicy, queries: QueryOptions) -> dict[str, Any
 
 
 def digest_of(examples: Examples) -> str:
+    """A hash of the training labels, by which a log knows its data."""
     return hashlib.sha256(np.stack([examples.target, examples.size]).tobytes()).hexdigest()[:16]
 
 

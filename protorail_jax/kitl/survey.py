@@ -142,6 +142,7 @@ def doubtful_entities(survey: Survey, entities: int, threshold: float) -> list[i
 
 
 def action_card(survey: Survey, sample: Sample, entity: int) -> ActionCard:
+    """What a query shows of one `entity`, from its examples in the `survey`."""
     own = Survey(*(field[survey.entity == entity] for field in survey))
     fields = own.action, own.expert, action_entropy(own.action), own.shortfall > 0, _is_wasteful(own)
     action, expert, entropy, short, wasteful = (float(each.sum() / max(len(each), 1)) for each in fields)

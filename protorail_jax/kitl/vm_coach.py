@@ -70,6 +70,8 @@ def _votes_of(coached: Coached, index: int, seed: int, vms: np.ndarray, on_kinds
 
 @dataclasses.dataclass(frozen=True)
 class VmCoach:
+    """Trains a PrototypePolicy with feedback from `source`, which is asked as the `options` say."""
+
     source: Source = scripted
     options: QueryOptions = dataclasses.field(default_factory=QueryOptions)
 

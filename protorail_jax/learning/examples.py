@@ -76,6 +76,7 @@ def make_examples(
 
 
 def take(examples: Examples, time: Array, entity: Array) -> Batch:
+    """The batch of the examples at these [B] steps of `time` and [B] entities."""
     sequence = None if examples.sequences is None else examples.sequences.gather(time, entity)
     signature = None if examples.signature is None else examples.signature[time, entity]
     observation = Observation(examples.summary[time, entity], sequence, signature)

@@ -21,13 +21,25 @@ from protorail_jax.learning.examples import Examples
 from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.inference import explained_hours
 from protorail_jax.learning.losses import Gates, Terms
+from protorail_jax.learning.new_vms import with_borrowed_hours
 from protorail_jax.learning.prototype_rules import FreePrototypes, LearnedKinds
 from protorail_jax.learning.trainer import Trainer, TrainState, init_seeds, train_until
 from protorail_jax.model import features
 from protorail_jax.model.encoders import ENCODERS, Encoder
 from protorail_jax.model.heads import HEADS, Head
 from protorail_jax.model.prototypes import forward, params_of
-from protorail_jax.policy import Beliefs, Forecast, Policy, Task, has_history, is_warm, scaled
+from protorail_jax.policy import (
+    Beliefs,
+    Forecast,
+    Policy,
+    Recent,
+    Scenarios,
+    ScenarioSource,
+    Task,
+    has_history,
+    is_warm,
+    scaled,
+)
 from protorail_jax.settings import ModelOptions
 
 TRANSFORMER_LEARNING_RATE = 0.002  # at 0.01 it learns little more than a static rate
@@ -163,6 +175,13 @@ class PrototypePolicy(Policy):
         return self.recipe.rule.tells_kinds
 
     @property
+    def scenario_source(self) -> ScenarioSource:
+        """Its own `scenarios` are only for --scenarios=own. A subclass that defines others gets those."""
+        if type(self).scenarios is not PrototypePolicy.scenarios:
+            return "own"
+        return "history" if self.plans_on_history else "rates"
+
+    @property
     def _effort(self) -> Effort:
         return "full" if self.encoder.reads_sequence else "moderate"
 
@@ -260,6 +279,12 @@ class PrototypePolicy(Policy):
         forecast = scaled(rate, np.broadcast_to(known, rate.shape))
         return forecast._replace(floor=np.full(known.shape, forecast.floor, np.float32))
 
+    def scenarios(self, parameters: dict[str, Tree], history: Scenarios, recent: Recent) -> Scenarios:
+        """New VMs borrow the hours of their service and likely kind. Without kinds, nothing changes."""
+        if not self.rule.tells_kinds:
+            return history
+        return with_borrowed_hours(parameters["prototypes"], parameters["alive"], history, recent)
+
     def beliefs(self, state: Trained, fleet: Fleet, hours: np.ndarray, task: Task) -> Beliefs:
         if not self.head.has_prototypes:
             return Beliefs()
@@ -267,6 +292,7 @@ class PrototypePolicy(Policy):
 
 
 def has_prototypes(policy: Policy) -> TypeGuard[PrototypePolicy]:
+    """Whether it is the prototype model, with a head that uses them."""
     return isinstance(policy, PrototypePolicy) and policy.head.has_prototypes
 
 

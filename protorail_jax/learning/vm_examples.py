@@ -20,7 +20,7 @@ MOST_TRAINING_HOURS = 6 * HOURS_PER_WEEK
 
 
 def _summarise(_: None, history: History, present: Present) -> tuple[Array, Array]:
-    return summarise(history, present), signature(history, present)
+    return summarise(history, present), signature(history.cpu, history.live, present.hour_of_week)
 
 
 def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tuple[np.ndarray, ...]:
@@ -36,6 +36,7 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:
+    """The raw usage from which a sequence encoder's windows at the [T] `hours` are cut."""
     fleet, hours = fleet._replace(fine_cpu=None).without_gaps(hours)
     cpu, live = (np.pad(series, ((0, 0), (WINDOW_HOURS, 0))) for series in (fleet.cpu, fleet.live))
     return UsageSequences(cpu, live, hours.astype(np.int32))

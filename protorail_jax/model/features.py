@@ -45,6 +45,7 @@ def _day_shape(deviation: Array, spread: Array, count: Array, hour_of_week: Arra
 
 
 def named_features(history: History, present: Present) -> dict[str, Array]:
+    """The [V] values of each feature, by its name and in the order in which the model reads them."""
     cpu, live = history.cpu, history.live.astype(jnp.float32)
     spans = np.stack([span >= _AGE for span in _SPANS])
     same_hour = _AGE % HOURS_PER_DAY == 0
@@ -120,6 +121,7 @@ def names() -> list[str]:
 
 
 def indices_of(chosen: tuple[str, ...]) -> tuple[int, ...]:
+    """The places of the `chosen` features among the model's inputs."""
     return tuple(map(names().index, chosen))
 
 
@@ -138,4 +140,6 @@ def as_sequence(cpu: Array, live: Array) -> Array:
 def observe(history: History, present: Present) -> Observation:
     """Computes the encoders' input for each of V VMs, so that B = V. `history` must span 168 hours."""
     sequence = as_sequence(history.cpu.T, history.live.T)
-    return Observation(summarise(history, present), sequence, signature(history, present))
+    return Observation(
+        summarise(history, present), sequence, signature(history.cpu, history.live, present.hour_of_week)
+    )

@@ -21,6 +21,7 @@ class Params(NamedTuple):
 
 
 def params_of(parameters: dict[str, Tree]) -> Params:
+    """The trainable part of a policy's `parameters`, which also hold `alive`."""
     return Params(*(parameters[name] for name in Params._fields))
 
 
@@ -55,6 +56,7 @@ def squared_distances(embeddings: Array, prototypes: Array) -> Array:
 
 
 def check_alive(alive: Array, slots: int) -> None:
+    """Asserts that `alive` has a bool for each of the prototype `slots`."""
     chex.assert_shape(alive, (slots,))
     chex.assert_type(alive, bool)
 

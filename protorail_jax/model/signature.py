@@ -9,7 +9,6 @@ from jax import lax
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.columns import by_columns, over_rows
 from protorail_jax.core.fleet import HOURS_PER_DAY
-from protorail_jax.core.history import History, Present
 
 SIZE = 5
 # Levels are compared by their roots. Without this, idle VMs at 1% and at 2% would often make two kinds.
@@ -39,15 +38,20 @@ def _percentiles(roots: Array, live: Array) -> Array:
     return lax.fori_loop(0, _HALVINGS, halve, jnp.full_like(needed, 0.5))
 
 
-def signature(history: History, present: Present) -> Array:
-    """[V, 5] in [-1, 1]: the levels of mean, median and P95, then the daily wave's cosine and sine."""
-    live, hours = history.live > 0, jnp.maximum(history.live.sum(axis=0), 1)
-    roots = jnp.sqrt(history.cpu + _OFFSET)
-    levels: list[Array] = [jnp.sqrt(history.cpu.sum(axis=0) / hours + _OFFSET)]
+def signature(peaks: Array, live: Array, hour_of_week: Array) -> Array:
+    """[V, 5] in [-1, 1]: the levels of mean, median and P95, then the daily wave's cosine and sine.
+
+    Args:
+        peaks: [W, V] hourly peaks as shares of the vCPUs, oldest first; 0 where a VM has no data.
+        live: [W, V] where it has.
+        hour_of_week: Of the hour that follows them.
+    """
+    live, hours, roots = live > 0, jnp.maximum(live.sum(axis=0), 1), jnp.sqrt(peaks + _OFFSET)
+    levels: list[Array] = [jnp.sqrt(peaks.sum(axis=0) / hours + _OFFSET)]
     levels += list(by_columns(_percentiles, roots, live))
 
     deviation = (roots - (roots * live).sum(axis=0) / hours) * live
-    back, now = (2 * np.pi / HOURS_PER_DAY * at for at in (np.arange(len(live), 0, -1), present.hour_of_week))
+    back, now = (2 * np.pi / HOURS_PER_DAY * at for at in (np.arange(len(live), 0, -1), hour_of_week))
     waves = np.stack([np.cos(back), np.sin(back)]).astype(np.float32)
     even, odd = 2 * jnp.matmul(waves, deviation, precision="highest") / hours
     wave = [even * jnp.cos(now) + odd * jnp.sin(now), even * jnp.sin(now) - odd * jnp.cos(now)]

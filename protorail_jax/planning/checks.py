@@ -11,6 +11,7 @@ from protorail_jax.core.notices import Cause, Notice
 from protorail_jax.core.text import counted, listed, percent
 from protorail_jax.planner.consolidation.usage import window
 from protorail_jax.planning import demand
+from protorail_jax.planning.borrowing import BORROWERS
 from protorail_jax.planning.estate import Estate, Needs, disputed, doubtful, undercounted
 from protorail_jax.planning.vms import GROUPS
 from protorail_jax.telemetry.tidy import UNNAMED_CLUSTER
@@ -34,7 +35,11 @@ def _of_guesses(estate: Estate, needs: Needs) -> Iterator[Notice]:
     ]
     for kind, words, cause in kinds:
         if len(names := basis.index[basis == kind]):
-            text = f"{words}: {listed(names, 8)}. Each counts as using {figure}."
+            borrows = estate.kinds is not None and kind in BORROWERS
+            use = (
+                f"what VMs of its service and likely kind did, or without any {figure}" if borrows else figure
+            )
+            text = f"{words}: {listed(names, 8)}. Each counts as using {use}."
             yield Notice(text, cause if len(names) > MOST_GUESSED * running else None)
 
 

@@ -15,7 +15,7 @@ from protorail_jax.planner.consolidation import what_if
 from protorail_jax.planner.consolidation.cluster import Cluster, groups_of
 from protorail_jax.planner.consolidation.records import Goal, HostTable, Vms
 from protorail_jax.planner.consolidation.usage import WINDOW_HOURS, shares_of, totals, usage_of
-from protorail_jax.planning import borders, costs, demand, memory
+from protorail_jax.planning import borders, borrowing, costs, demand, memory
 from protorail_jax.planning.capacity import with_capacity
 from protorail_jax.planning.hosts import hosts_like
 from protorail_jax.planning.options import PlanOptions
@@ -34,6 +34,7 @@ class Estate:
     is_new: bool = False
     advice: tuple[votes.Vote, ...] = ()
     new_sizes: pd.DataFrame | None = None  # by VM, from the table of --resize
+    kinds: np.ndarray | None = None  # [K, M] the live prototypes of --checkpoint
 
     @property
     def hours(self) -> int:
@@ -170,14 +171,16 @@ def _cluster(
     trace, basis, rows = estate.trace, needs.basis[vms.index], vms["row"].to_numpy()
     hosts = estate.hosts if estate.is_new else estate.hosts[estate.hosts["cluster"] == name]
     advised = np.asarray(_advised(estate, rows, needs.end))
+    lender = borrowing.lenders(estate.kinds, trace.fleet, vms, basis, needs.end)
     usage = usage_of(
         trace.fleet,
         rows,
         needs.end,
         vms["vcpus"].to_numpy() * ~basis.isin(demand.NO_ROOM).to_numpy(),
         demand.measured_speeds(trace, vms, estate.hosts, needs.end),
-        demand.least_shares(trace, vms, basis, needs.end, needs.unknown_share),
+        demand.least_shares(trace, vms, basis, needs.end, needs.unknown_share) * (lender < 0).all(axis=1),
         advised,
+        lender,
     )
     table, is_agent = (
         host_table(hosts, shares_of(trace.fleet).shape[2], options.goal),

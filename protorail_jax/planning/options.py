@@ -56,6 +56,7 @@ class PlanOptions(Options):
     resize: str | None = option(
         None, "Plan as if the VMs had the vcpus and memory_gb of this table, or those that are `advised`"
     )
+    checkpoint: str | None = option(None, "A model, by whose kinds new VMs borrow the use of VMs like them")
     previous: str | None = option(None, "The folder of the last plan, to tell how it has held")
     licence_per_core: float = option(0.0, "What a licensed core costs a year", at_least=0)
     socket_minimum: int = option(16, "The fewest cores that are licensed for a socket", at_least=0)

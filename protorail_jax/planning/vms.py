@@ -64,6 +64,7 @@ def _seen(trace: Trace) -> pd.DataFrame:
             "memory_gb": latest(fleet.memory_gb, fleet.live).astype(float),
             "host": "" if trace.measured_on is None else hosts[latest(trace.measured_on, fleet.live)],
             "cluster": np.array(trace.clusters or [""], object)[fleet.cluster],
+            "service": np.array([*trace.services, ""], object)[fleet.service],
             "silent_hours": fleet.live.shape[1] - 1 - last_live(fleet.live),
         },
         pd.Index(trace.vm_ids, dtype=str),
@@ -200,6 +201,7 @@ def vms_of(trace: Trace, options: DataOptions, is_current: bool = False) -> pd.D
             .fillna(seen["host"].mask(seen["state"] == "gone"))
             .fillna(""),
             **borders,
+            "service": seen["service"].replace("", None).fillna(table.text("service")),
             "role": _roles(table, names, seen),
             **states,
             **_ties(table, names, borders, seen),

@@ -96,7 +96,10 @@ def without_history(plan: Facts) -> Iterator[tuple[str, str, list[str]]]:
     """For each kind of VM that does not count by its history: a label, what it counts as, and the VMs."""
     for kind, names in plan["vms_without_history"].items():
         if names:
-            yield _COUNTS_AS[kind][0], _COUNTS_AS[kind][1].format(percent(plan["unknown_share"])), names
+            label, use = _COUNTS_AS[kind]
+            if plan.get("new_vms_borrow") and kind in ("short_history", "new"):
+                use = f"the use of VMs of their service and likely kind, or without any {use}"
+            yield label, use.format(percent(plan["unknown_share"])), names
 
 
 def limit(cluster: Facts) -> str:

@@ -20,6 +20,7 @@ class Reference(NamedTuple):
 
 
 def reference_of(fleet: Fleet) -> Reference:
+    """Sums up the last week of `fleet`, for a checkpoint to keep."""
     week = slice(-HOURS_PER_WEEK, None)
     cpu, vcpus, hours = fleet.cpu[:, week], fleet.vcpus[:, week], max(int(fleet.live[:, week].sum()), 1)
     at_least = np.array([hours, *((cpu >= edge).sum() for edge in USAGE_BANDS), 0])
@@ -37,6 +38,7 @@ def reference_of(fleet: Fleet) -> Reference:
 
 
 def drift_warnings(then: Reference, now: Reference) -> list[str]:
+    """A warning if the fleet `now` differs much from the one that the model was trained on `then`."""
     warnings = []
     if max(now.load, then.load) > MOST_LOAD_CHANGE * min(now.load, then.load):
         warnings.append(f"mean use is {now.load:.1%} of the vCPUs, against {then.load:.1%} in training")

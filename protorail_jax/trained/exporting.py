@@ -176,6 +176,7 @@ def paths_of(out: Path) -> tuple[Path, Path]:
 
 
 def export(model: Model, out: Path) -> tuple[Path, Path]:
+    """Writes the function and its signature to `out`, a file or a folder, and returns their paths."""
     (vms,) = jax.export.symbolic_shape("vms")
     specs = [
         jax.ShapeDtypeStruct([vms if axis == "vms" else axis for axis in argument.shape], argument.dtype)

@@ -27,6 +27,8 @@ from protorail_jax.trained import drift
 
 
 class Caution(NamedTuple):
+    """The caution that calibration chose, its range, and how well the data supports it."""
+
     value: float
     least: float
     most: float
@@ -153,6 +155,7 @@ def caution_of(calibrated: Calibrated, index: int = 0) -> Caution:
 
 
 def check_deployable(name: str, policy: Policy) -> None:
+    """Refuses a `policy` that cannot be made a Model. `name` is for the message."""
     if reason := policy.why_not_deployable:
         raise InputError(f"{name} cannot be deployed: {reason}. Choose a policy such as protorail or vpa.")
 

@@ -44,6 +44,7 @@ def next_hour(fleet: Fleet) -> Fleet:
 
 
 def with_next_hour(fleet: Fleet) -> Fleet:
+    """`fleet`, with its `next_hour` appended."""
     pairs = zip(fleet, next_hour(fleet), strict=True)
     return Fleet._make(np.hstack([past, now]) if np.ndim(past) >= 2 else past for past, now in pairs)
 

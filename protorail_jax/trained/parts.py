@@ -59,6 +59,7 @@ class MissingPartError(Exception):
 
 
 def describe(value: Any) -> Any:
+    """A part as JSON: its name, whether it is built in, and its fields."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}

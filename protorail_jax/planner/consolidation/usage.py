@@ -102,6 +102,7 @@ def usage_of(
     speed: np.ndarray,
     least_share: np.ndarray,
     extra: Numeric = 0.0,
+    lender: np.ndarray | None = None,
 ) -> Usage:
     """What VMs may use, from their history.
 
@@ -113,11 +114,15 @@ def usage_of(
         speed: [V, W] that of the host on which each hour was measured.
         least_share: [V] of its vCPUs, below which a VM is never taken to be.
         extra: as in Beliefs.
+        lender: [V, W] the VM whose use each takes in that hour, or -1.
     """
     cpu, live = window(shares_of(fleet), rows, end), window(fleet.live, rows, end)
     age = np.where(live.any(axis=0) | ~live.any(), np.arange(WINDOW_HOURS, 0, -1), np.inf)
     # A VM that was shrunk still needs the cores that it used, up to its new size.
     cpu *= (window(fleet.vcpus, rows, end) / vcpus.clip(1e-3)[:, None]).clip(1)[..., None]
+    if lender is not None:
+        vm, hour = np.nonzero(lender >= 0)
+        cpu[vm, hour], live[vm, hour] = cpu[lender[vm, hour], hour], live[lender[vm, hour], hour]
     np.maximum(cpu, least_share[:, None, None], out=cpu, casting="same_kind")
     cpu += np.reshape(extra, (-1, 1, 1))
     cpu.clip(max=1, out=cpu)
