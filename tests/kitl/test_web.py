@@ -1,6 +1,7 @@
 """`--expert=web`: a training that waits at its page, which Chromium and a plain client then use."""
 
 import concurrent.futures
+import math
 import socket
 import sys
 import threading
@@ -24,7 +25,7 @@ MORE, LESS = "Reserve more", "Reserve less"
 
 
 @pytest.fixture
-def asking(tmp_path, monkeypatch):
+def asking(request, tmp_path, monkeypatch):
     """The Web of a training that waits at its first query, and the future of its model."""
     serving, serve, made = threading.Event(), web.Web._serve, []
 
@@ -35,7 +36,7 @@ def asking(tmp_path, monkeypatch):
 
     monkeypatch.setattr(web.Web, "_serve", announced)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        model = pool.submit(pr.train, expert="web", out=tmp_path, **FLAGS)
+        model = pool.submit(pr.train, expert="web", out=tmp_path, **FLAGS, **getattr(request, "param", {}))
         model.add_done_callback(lambda _: serving.set())
         serving.wait()
         assert made, model.result()
@@ -164,6 +165,7 @@ def test_a_second_tab_counts_while_its_kinds_are_the_same_and_else_keeps_the_nam
     assert answers_in(tmp_path) == ["0 = -1; name 1 batch; split 2; name 2 web"]
 
 
+@pytest.mark.parametrize("asking", [{"policy": "protorail_paper"}], indirect=True)
 def test_only_the_token_opens_the_page_and_a_click_counts_once(asking, tmp_path):
     source, model = asking
     bare, client = source.url.split("?")[0], urllib3.PoolManager()
@@ -177,6 +179,9 @@ def test_only_the_token_opens_the_page_and_a_click_counts_once(asking, tmp_path)
         assert b'id="last">P1 is split' in post(source, do="split 1", version=version).data
     assert b"out of date" in post(source, do="split 2", version=version).data
     assert b"was not taken in: a name has" in post(source, do="name", slot="1", text="a; merge 1 2").data
+    page = post(source, do="0 = -1").data.decode()
+    assert "Pull harder" in page and MORE not in page and f"a factor of {math.exp(math.tanh(1)):.2f}" in page
+    post(source, do="undo")
     post(source, do="stop")
     assert len(model.result().prototypes) <= 7 and source.server is None
     assert [line.entry["answer"] for line in log.read_log(tmp_path / log.FILE_NAME)] == ["split 1"]

@@ -112,5 +112,7 @@ def test_a_large_fleet_is_searched_whole_but_drawn_by_the_page(browser, run, fol
     (tmp_path / "report.html").write_text(text, encoding="utf-8")
     tab = opened(browser, tmp_path / "report.html")
     assert (texts(tab, "#count"), len(found(tab))) == (["1 to 20 of 100,800"], 20)
+    found(tab, "vm-0000")
+    assert sum("Mean peak" in sheet for sheet in printed(tab)) > 2  # the header repeats
     assert found(tab, "099999") == ["vm-099999"]
     assert found(tab, " Steady  2") == ["steady 2"] and len(found(tab, "2 stead")) == 2
