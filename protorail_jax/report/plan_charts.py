@@ -38,10 +38,9 @@ def _load(shares: np.ndarray, times: pd.DatetimeIndex, hot_threshold: float) -> 
     when = f"Never hot; busiest on {times[shares.argmax()]:%a %d %b, %H:%M}"
     if hot.any():
         pattern = hours_of_week(np.unique(hour_of_week(times[hot].tz_localize(None).to_numpy())).tolist())
-        last = f"the last on {times[hot][-1]:%a %d %b, %H:%M}"
-        when = f"Hot in {counted(hot.sum(), 'hour')}, {last}" + f": {pattern}" * (
-            hot.sum() > 1 and len(pattern) < _SHORT_TIMES
-        )
+        when = f"Hot in {counted(hot.sum(), 'hour')}, the last on {times[hot][-1]:%a %d %b, %H:%M}"
+        if hot.sum() > 1 and len(pattern) < _SHORT_TIMES:
+            when += f": {pattern}"
     return {"all": _steps(shares / MOST_SHARE), "hot": _steps(hot * shares / MOST_SHARE), "when": when}
 
 

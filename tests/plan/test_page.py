@@ -7,7 +7,7 @@ import pytest
 from estates import HOSTILE, cluster, first, telemetry
 
 import protorail_jax as pr
-from protorail_jax.report.plan_charts import labels
+from protorail_jax.report.plan_charts import labels, loads
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -41,6 +41,12 @@ def test_the_tables_say_when_a_host_is_hot_and_who_is_behind_it(hot_on_mondays):
     assert (
         pr.plan(**cluster(12, 1, memory_gb=1), spare_hosts=0).hosts["peak_vms"][0].endswith("; 4 more (33%)")
     )
+
+
+def test_a_single_hot_hour_is_dated():
+    times = pd.date_range("2026-03-02", periods=3, freq="h", tz="UTC")
+    load = pd.DataFrame({"host": "h", "timestamp": times, "before": [0.1, 0.9, 0.1], "after": 0.1})
+    assert loads(load, 0.85)["before"]["h"]["when"] == "Hot in 1 hour, the last on Mon 02 Mar, 01:00"
 
 
 def test_a_good_stop_needs_no_further_move(hot_on_mondays):
