@@ -14,7 +14,7 @@ from protorail_jax.cli.main import main, parse
 @pytest.mark.slow
 def test_each_recipe_answers_its_question(request, tmp_path, monkeypatch, capsys):
     guide = (request.config.rootpath / "docs" / "operators.md").read_text()
-    recipes = re.findall("^(protorail plan --flagfile=cluster.flags .*)", guide, re.MULTILINE)
+    recipes = re.findall("^(protorail plan --flagfile=cluster.flags [^#]*)", guide, re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     given = cluster(36, 7, 0.05, 336, {"maintenance": first("yes", of=7), "cores": [20] * 5 + [32] * 2})
     data = given["data"].assign(mem_peak=0.2)
