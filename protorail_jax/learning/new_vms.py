@@ -11,6 +11,7 @@ from protorail_jax.policy import WARM_HOURS, Recent, Scenarios
 
 DRAWS = 47  # lenders for each VM. They take turns by the hour, so the count shares no factor with a day
 STRANGERS = 1.0  # all VMs of other services together count for so many of the VM's own service
+SIZE_POWER = 3  # a VM of twice or half the size lends an eighth as often
 _LEVELS = 10  # of use, by which a VM's few hours are compared with a kind's
 
 
@@ -31,21 +32,26 @@ def lenders(prototypes: Array, alive: Array, recent: Recent, lends: Array) -> Ar
     Args:
         prototypes: [K, M] one seed's kinds.
         alive: [K] bool, which slots hold one.
-        recent: The VMs' usage and services.
+        recent: The VMs' usage, sizes and services.
         lends: [V] bool, the VMs that have enough history. At least one must.
     """
     peaks, service = recent.cpu.max(axis=2), jnp.asarray(recent.service)
+    size = jnp.maximum(recent.vcpus, 0.1)
     signatures = signature(peaks.T, recent.live.T, recent.hour_of_week)
     kind = nearest(squared_distances(signatures, prototypes[:, :SIZE]), alive)
     likelihoods = _likelihoods(peaks, recent.live, jax.nn.one_hot(kind, len(alive)) * lends[:, None])
 
-    def draw(own: tuple[Array, Array, Array]) -> Array:
-        own_service, likelihood, key = own
-        prior = ((service == own_service) & (service >= 0)) + STRANGERS / lends.sum()
-        return jax.random.choice(key, len(kind), (DRAWS,), p=lends * prior * likelihood[kind])
+    def draw(own: tuple[Array, ...]) -> Array:
+        own_service, own_size, likelihood, key = own
+        alike = lends * (jnp.minimum(size, own_size) / jnp.maximum(size, own_size)) ** SIZE_POWER
+        prior = alike * (((service == own_service) & (service >= 0)) + STRANGERS / alike.sum())
+        return jax.random.choice(key, len(kind), (DRAWS,), p=prior * likelihood[kind])
 
     keys = jax.random.split(jax.random.key(0), len(kind))
-    drawn, hours = jax.lax.map(draw, (service, likelihoods, keys), batch_size=256), jnp.arange(peaks.shape[1])
+    drawn, hours = (
+        jax.lax.map(draw, (service, size, likelihoods, keys), batch_size=256),
+        jnp.arange(peaks.shape[1]),
+    )
     was_seen = jnp.asarray(recent.live).reshape(len(kind), -1, HOURS_PER_DAY).any(axis=1)
     return jnp.where(was_seen[:, hours % HOURS_PER_DAY], -1, drawn[:, hours % DRAWS])
 

@@ -27,6 +27,7 @@ def lenders(
     if kinds is None or not (borrows.any() and lends.any()):
         return np.full(live.shape, -1)
     service, hour = pd.factorize(vms["service"].replace("", None))[0], fleet.first_hour_of_week + end
-    recent = Recent(window(fleet.cpu, rows, end)[..., None], live, lends, service, hour % HOURS_PER_WEEK)
+    vcpus = vms["vcpus"].to_numpy()
+    recent = Recent(window(fleet.cpu, rows, end)[..., None], live, vcpus, service, hour % HOURS_PER_WEEK)
     lender = jax.jit(new_vms.lenders)(kinds, np.ones(len(kinds), bool), recent, lends)
     return np.where(borrows[:, None], lender, -1)

@@ -58,6 +58,21 @@ def test_informed_advice_removes_a_planted_surge_on_fewer_hosts_than_caution_alo
     assert hot["caution alone"] <= hot["informed"] and hosts["informed"] < hosts["caution alone"]
 
 
+@pytest.mark.parametrize("study", ["gates", "new_vms"])
+def test_the_studies_of_gates_and_new_vms_point_the_right_way(study, tmp_path):
+    run = Run({"synthetic_vms": 40, "synthetic_days": 6, "seeds": 1, "steps": 100, "prototypes": 3})
+    assert (
+        run_experiment(CONFIG.with_name(f"{study}.py"), tmp_path, run, RunnerOptions(), lambda _: None) == []
+    )
+    table = pd.read_csv(tmp_path / f"{study}.csv")
+    if study == "gates":
+        assert ((table["vote"] * table["members_mean"]).dropna() < 0).all() and table["apart_mean"].max() > 0
+    else:
+        assert table.set_index("source")["hosts_mean"].pipe(
+            lambda hosts: hosts["fixed figure"] >= hosts["kinds"]
+        )
+
+
 def test_the_study_of_advice_writes_its_tables(tmp_path):
     run = Run({"synthetic_vms": 60, "synthetic_days": 8, "seeds": 1, "steps": 20, "policies": ("protorail",)})
     assert run_experiment(CONFIG.with_name("advice.py"), tmp_path, run, RunnerOptions(), lambda _: None) == []

@@ -47,6 +47,12 @@ def test_lenders_follow_the_service_and_the_vms_own_hours(service, seen, shares)
     np.testing.assert_allclose(np.bincount(drawn // 4) / len(drawn), np.trim_zeros(shares, "b"), atol=0.15)
 
 
+def test_a_vm_borrows_mostly_from_vms_of_its_size():
+    recent = with_a_new_vm(-1, [])._replace(vcpus=np.repeat([2.0, 16, 2, 16], [4, 4, 4, 1]))
+    lender = jax.jit(new_vms.lenders)(KINDS, np.ones(3, bool), recent, np.arange(13) < 12)
+    assert np.mean(lender[12] // 4 == 1) > 0.9
+
+
 def test_a_new_vm_bursts_when_its_lenders_did_and_known_vms_keep_their_history():
     recent, parameters = with_a_new_vm(-1, [0.1, 0.1]), {"prototypes": KINDS, "alive": np.ones(3, bool)}
     history = jax.jit(scenarios_of)(*recent[:3])
