@@ -51,6 +51,11 @@ class Standing:
     def hosts_at_equal_risk(self) -> float:
         return float(self.by_seed_at_equal_risk.mean())
 
+    def least_at_budget(self, by_peak: bool) -> float:
+        """The fewest hosts that kept the budget, in hindsight or as calibrated."""
+        swept = self.peak_at_budget if by_peak else self.hosts_at_budget
+        return float(np.fmin(swept, self.hosts if self.budget == "kept" else math.nan))
+
     def beats(self, other: "Standing") -> bool:
         """As calibrated, and within the budget."""
         return self.budget == "kept" and _clearly_fewer(self.by_seed, other.by_seed)
@@ -66,7 +71,8 @@ class Verdict:
     subject: str | None  # the learner that is judged
     result: Result  # for the subject
     winner: str | None  # None for a tie, or when no winner can be named
-    ahead: str | None  # the leanest rule that beat the subject, even if it cannot be deployed
+    ahead: str | None  # the leanest rule that beat the subject, or a subject that won, deployable or not
+    level: str | None  # the rule that denies the subject a win, by needing about as few hosts at the budget
     best_rule: str | None  # as calibrated: the fewest hosts among the rules that kept the budget
     rival: str | None  # the rule with the fewest hosts at the subject's hot rate
     saving: float  # the share of the rival's hosts that the subject does without, at equal risk; may be NaN
@@ -151,8 +157,15 @@ def _rules_ahead(own: Standing, rules: list[Standing]) -> list[Standing]:
     return [rule for _, rule in sorted(leads, key=lambda lead: lead[0])]
 
 
+def _level_at_budget(own: Standing, rules: list[Standing], by_peak: bool) -> Standing | None:
+    """A lead at a hot rate far below the budget often rests on a few hours, and may be gone at the budget."""
+    most = own.least_at_budget(by_peak) / (1 - TIE)
+    level = [rule for rule in rules if rule.least_at_budget(by_peak) <= most]
+    return min(level, key=lambda rule: rule.least_at_budget(by_peak), default=None)
+
+
 def _decide(own: Standing | None, rules: list[Standing]) -> tuple[Result, Standing | None, Standing | None]:
-    """The result, the winner and the rule that is ahead. A rule wins only if it can be deployed."""
+    """The result, the winner and who is ahead. Only what can be deployed is a winner."""
     if own is None or own.budget == "broken":
         return "broke_budget" if own else "no_learner", leanest(r for r in rules if r.deployable), None
     if not rules:
@@ -160,7 +173,7 @@ def _decide(own: Standing | None, rules: list[Standing]) -> tuple[Result, Standi
     to_beat = [rule.by_seed for rule in rules if rule.budget == "kept"]
     to_beat += [rule.by_seed_at_equal_risk for rule in rules if not math.isnan(rule.hosts_at_equal_risk)]
     if all(_clearly_fewer(own.by_seed, hosts) for hosts in to_beat):
-        return "won", own, None
+        return "won", own if own.deployable else None, own
     if ahead := _rules_ahead(own, rules):
         return (
             "lost",
@@ -186,6 +199,9 @@ def judge(
     reached = [rule for rule in rules if not math.isnan(rule.hosts_at_equal_risk)]
     rival, best = min(reached, key=lambda rule: rule.hosts_at_equal_risk, default=None), leanest(rules)
     result, winner, ahead = _decide(own, rules)
+    level = _level_at_budget(own, rules, by_peak) if own and result == "won" else None
+    if level:
+        result, winner, ahead = "tied", None, None
     measured = own or best or next(iter(standings.values()))
     return Verdict(
         risk=risk,
@@ -197,6 +213,7 @@ def judge(
         result=result,
         winner=winner.policy if winner else None,
         ahead=ahead.policy if ahead else None,
+        level=level.policy if level else None,
         best_rule=best.policy if best else None,
         rival=rival.policy if rival else None,
         saving=1 - own.hosts / rival.hosts_at_equal_risk if own and rival else math.nan,

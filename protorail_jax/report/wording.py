@@ -105,6 +105,21 @@ def _loss(verdict: Verdict, own: Standing) -> str:
     return f"{start}: {lead}." if verdict.winner else f"No winner: {lead}, but it cannot be deployed."
 
 
+def _win(verdict: Verdict, own: Standing) -> str:
+    lead = f"no rule reached its hot rate of {percent(own.hot_rate)}"
+    if rival := verdict.standings.get(verdict.rival or ""):
+        lead = (
+            f"{verdict.saving:.0%} fewer {measure(verdict)} than {rival.policy}, the best rule at equal risk "
+            f"({hosts(own.hosts)} against {hosts(rival.hosts_at_equal_risk)})"
+        )
+    start = (
+        f"{own.policy} wins"
+        if verdict.winner
+        else f"No winner, since {own.policy} cannot be deployed. It leads"
+    )
+    return f"{start}: {lead}."
+
+
 def headline(verdict: Verdict) -> str:
     """Who won, and by how much, in one sentence."""
     own, subject, noun = featured(verdict), verdict.subject, measure(verdict)
@@ -117,16 +132,20 @@ def headline(verdict: Verdict) -> str:
     if verdict.result == "lost":
         return _loss(verdict, verdict.standings[subject or ""])
     aside = f" It ran over the budget, at {percent(own.hot_rate)}." if own.budget == "near" else ""
+    if verdict.result == "won":
+        return _win(verdict, own) + aside
     aside += "" if own.deployable else " It cannot be deployed."
     if verdict.result == "unopposed":
         return f"{subject} needs {hosts(own.hosts)} {noun}; no rule was run to compare it with.{aside}"
-    if verdict.result == "tied":
-        return f"A tie: at equal risk, neither {subject} nor the best rule clearly needs fewer {noun}.{aside}"
-    if not verdict.rival:
-        return f"{subject} wins: no rule reached its hot rate of {percent(own.hot_rate)}.{aside}"
-    fewer = f"{verdict.saving:.0%} fewer {noun} than {verdict.rival}"
-    counts = f"{hosts(own.hosts)} against {hosts(verdict.standings[verdict.rival].hosts_at_equal_risk)}"
-    return f"{subject} wins: {fewer}, the best rule at equal risk ({counts}).{aside}"
+    if verdict.level:
+        ours, theirs = (
+            each.least_at_budget(verdict.by_peak) for each in (own, verdict.standings[verdict.level])
+        )
+        return (
+            f"No clear winner: at the budget, in hindsight, {subject} needs {hosts(ours)} {noun} and "
+            f"{verdict.level} {hosts(theirs)}. {subject} leads as calibrated.{aside}"
+        )
+    return f"A tie: at equal risk, neither {subject} nor the best rule clearly needs fewer {noun}.{aside}"
 
 
 def _own_hindsight(own: Standing) -> str:

@@ -149,6 +149,24 @@ def test_a_rule_that_cannot_be_deployed_never_wins_but_denies_the_learner_its_wi
     assert judged(row("protorail", 20, 0.05), vpa=25).winner == "vpa"
 
 
+@pytest.mark.parametrize(("at_budget", "result"), [(17, "tied"), (18.2, "tied"), (19, "won")])
+def test_a_lead_that_is_gone_at_the_budget_is_no_win(at_budget, result):
+    curves = {"protorail": [(18, RISK), (22, 0)], "vpa": [(at_budget, RISK), (22, 0)]}
+    verdict = verdict_of(row("protorail", 20, 0), row("vpa", 22, 0), curves=curves)
+    assert (verdict.result, verdict.winner) == (result, "protorail" if result == "won" else None)
+    level = (
+        f"No clear winner: at the budget, in hindsight, protorail needs 18.0 hosts and vpa {at_budget:.1f}."
+    )
+    assert wording.headline(verdict).startswith(level) == (result == "tied")
+    assert "As calibrated, protorail needs 9% fewer: 20.0." in said(verdict)
+
+
+def test_a_learner_that_cannot_be_deployed_is_not_crowned():
+    verdict = verdict_of(row("protorail", 20, 0), row("vpa", 25, 0), undeployable=["protorail"])
+    assert verdict.winner is None
+    assert said(verdict).startswith("No winner, since protorail cannot be deployed. It leads: 20% fewer")
+
+
 def test_a_tie():
     verdict = verdict_of(row("protorail", 100, 0.005), row("vpa", 101, 0.005))
     assert (verdict.result, verdict.winner) == ("tied", None)
