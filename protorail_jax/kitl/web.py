@@ -157,7 +157,7 @@ class Web:
     def _carry_out(self, form: Mapping[str, str], sitting: _Sitting) -> str:
         button, query, drafts = form.get("do", ""), sitting.query, sitting.drafts
         if button == "undo" and len(drafts) > 1 and not sitting.is_last:
-            return f"Undone: {effects.acknowledged(drafts.pop(), query)[-1]}"
+            return f"Undone, so this no longer holds: “{effects.acknowledged(drafts.pop(), query)[-1]}”"
         if button == "undo" and (sitting.is_last or query.number > 1):
             self._hand_over((Undo(),))
             number = query.number if sitting.is_last else query.number - 1

@@ -1,6 +1,7 @@
 """The dialogue under `protorail`, where prototypes are kinds and votes act on the rates."""
 
 import itertools
+import re
 import types
 
 import numpy as np
@@ -29,7 +30,7 @@ def asked(text, **flags):
         queries.append(query)
         return Reply(parse(text, query), "test")
 
-    return pr.train(expert=source, query_budget=1, **FLAGS, **flags), queries[0]
+    return pr.train(expert=source, query_budget=1, **FLAGS | flags), queries[0]
 
 
 def rates(model):
@@ -57,6 +58,15 @@ def test_a_vote_does_what_it_is_said_to_and_is_saved_as_advice(plain, tmp_path):
     assert rates(model)["rate"][VM] > rates(plain[0])["rate"][VM] + 0.3
     replayed = pr.train(feedback=tmp_path / "feedback.jsonl", **FLAGS)
     pd.testing.assert_frame_equal(rates(replayed), rates(model))
+
+
+@pytest.mark.slow
+def test_training_moves_a_kind_about_as_far_as_its_vote_is_said_to():
+    (plain, _), (model, query) = (asked(text, steps=300) for text in ("skip", "0 = -1"))
+    (said,) = effects.acknowledged(parse("0 = -1", query), query)
+    members = [vm for vm, entity in query.entities.items() if entity in query.cards[0].members]
+    before, after = (rates(each).eval("rate / caution").reindex(members).mean() for each in (plain, model))
+    assert 100 * (after - before) == pytest.approx(int(re.search(r"about (\S+) points", said)[1]), rel=0.35)
 
 
 def test_kinds_keep_members_and_names_of_their_own_through_a_merge_and_a_split(plain):

@@ -96,7 +96,7 @@ def test_names_and_votes_last_through_a_split_a_merge_and_later_queries(asking, 
     assert texts(tab, "#p2 .name") == [NAME] and not texts(tab, "img")
     assert texts(tab, "#p2 .voted, #p6 .voted") == [f"1 × “{MORE}”"] * 2
     click(tab, "footer", "Undo")
-    assert texts(tab, "#last")[0].startswith("Undone: P2 is split")
+    assert texts(tab, "#last")[0].startswith("Undone, so this no longer holds: “P2 is split")
     tab.select_option("#p1 select", "2")
     click(tab, "#p1", "Merge")
     size = texts(tab, "#p1 small")[0]
