@@ -88,7 +88,7 @@ def growth_seen(facts: Facts | None) -> str:
     if not facts:
         return "It takes three weeks of data to see a trend."
     trends = [
-        f"{name} {each['yearly']:+.0%} ({each['low']:+.0%} to {each['high']:+.0%})"
+        f"{name} {each['yearly']:+z.0%} ({each['low']:+z.0%} to {each['high']:+z.0%})"
         for name, each in (("CPU use", facts["cpu"]), ("provisioned memory", facts["memory"]))
         if each
     ]

@@ -51,7 +51,7 @@ def loads(load: pd.DataFrame, hot_threshold: float) -> dict[str, Any]:
         when: load.pivot(index="host", columns="timestamp", values=when).reindex(columns=times).fillna(0)
         for when in ("before", "after")
     }
-    mondays = np.flatnonzero((times.dayofweek == 0) & (times.hour == 0))
+    mondays = np.flatnonzero((times.day_of_week == 0) & (times.hour == 0))
     return {
         "hours": len(times),
         "first": f"{times[0]:%a %d %b}",

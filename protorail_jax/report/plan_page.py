@@ -40,6 +40,16 @@ def _progress(plan: Facts, hosts: pd.DataFrame, moves: pd.DataFrame) -> dict[str
     return charts
 
 
+def _waves(cluster: Facts, moves: pd.DataFrame) -> list[Facts]:
+    """With those that empty no host: the first, which mends, and the last, which evens the load out."""
+    own = moves[(moves["cluster"] == cluster["name"]) & (moves["from_host"] != "")]
+    waves = {
+        number: {"wave": number, "moves": len(steps), "risk": steps["risk_after"].iloc[-1], "hosts": []}
+        for number, steps in own.groupby("wave")
+    } | {wave["wave"]: wave for wave in cluster["waves"]}
+    return [waves[number] for number in sorted(waves)]
+
+
 def render(plan: Facts, tables: Mapping[str, pd.DataFrame], scripts: Sequence[str]) -> str:
     """From the content of plan.json, the tables by the names of their files, and the names of the scripts."""
     pages = environment()
@@ -67,7 +77,12 @@ def render(plan: Facts, tables: Mapping[str, pd.DataFrame], scripts: Sequence[st
         vms=_vms(tables),
         loads=plan_charts.loads(tables["load"], plan["settings"]["hot_threshold"]),
         progress=_progress(plan, tables["hosts"], tables["moves"]),
-        scripts=scripts,
+        waves={
+            each["name"]: _waves(each, tables["moves"])
+            for each in plan["clusters"]
+            if "wave" in tables["moves"]
+        },
+        scripts=[name for name in scripts if name.split(".")[-2] == "apply"],
         decisions=decision_wording,
         charts=plan_charts,
         script=template_text("plan.js"),

@@ -20,6 +20,13 @@ _COUNTS_AS = {  # the VMs that do not simply count by their history
 
 
 def headline(plan: Facts) -> str:
+    text = _answer(plan)
+    if plan["resize"] and plan["resize"]["vms"]:
+        return f"With {counted(plan['resize']['vms'], 'VM')} resized, {text[0].lower()}{text[1:]}"
+    return text
+
+
+def _answer(plan: Facts) -> str:
     moves, hosts, settings = counted(plan["moves"], "move"), counted(plan["hosts"], "host"), plan["settings"]
     expect = f"expect {risk(plan['risk_after'])} hot hours"
     if settings["growth"]:
@@ -76,6 +83,11 @@ def failover(facts: Facts, spare: int) -> str:
     if facts["losses_tried"] < facts["losses"]:
         which = f"any {spare} of the largest and fullest hosts ({facts['losses_tried']:,} sets tried)"
     return f"After the loss of {which}, every VM can restart. {_load_after_loss(facts)}"
+
+
+def falls_short(facts: Facts, settings: Facts) -> bool:
+    """Whether a loss of hosts breaks the failure rule."""
+    return not facts["fits"] or facts["overload"] > settings["failover_risk"]
 
 
 def by_free_memory(facts: Facts) -> str:

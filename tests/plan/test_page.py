@@ -103,6 +103,40 @@ def test_the_page_has_the_figures_of_the_files_and_finds_any_vm(hot_on_mondays, 
 
 
 @pytest.mark.slow
+def test_a_search_for_a_whole_name_finds_only_that_vm_and_its_hosts(tmp_path, browser):
+    given = cluster(12, 4, vm_id=[f"web-{index}" for index in range(12)])
+    pr.plan(**given, out=tmp_path, goal="mend")
+    page = pages.opened(browser, tmp_path / "report.html")
+    for typed, count, hosts in (
+        ("web-1", "1 host, 1 VM", ["h1"]),
+        ("eb-1", "3 hosts, 3 VMs", ["h1", "h2", "h3"]),
+        ("h2", "1 host, 3 VMs", ["h2"]),
+        ("hot", "Nothing has that name", []),
+    ):
+        page.fill("#search", typed)
+        assert (page.inner_text("#count"), sorted(texts(page, ".host:visible bdi"))) == (count, hosts)
+
+
+@pytest.mark.slow
+def test_the_waves_hold_every_move_and_a_failover_that_falls_short_is_marked(
+    hot_on_mondays, tmp_path, browser
+):
+    plan = pr.plan(**hot_on_mondays[1], out=tmp_path, goal="patch", failover_risk=0.001, allow="all")
+    page = pages.opened(browser, tmp_path / "report.html")
+    assert ".wave-00.apply." in page.inner_text("#moves code")
+    assert texts(page, "[data-find=wave] th")[0] == "0. Mends what is wrong today"
+    assert sum(map(int, texts(page, "[data-find=wave] [data-label=Moves]"))) == len(plan.moves)
+    assert plan.summary["clusters"][0]["failover_before"]["fits"]
+    assert page.locator("#failover dd").first.get_attribute("class") == "warns"
+    assert not pages.clipped(page) and not pages.lost_in_print(page)
+
+
+def test_the_headline_says_that_the_plan_needs_new_sizes():
+    headline = pr.plan(**cluster(), resize="advised").summary["headline"]
+    assert headline.startswith("With 12 VMs resized, free ")
+
+
+@pytest.mark.slow
 def test_names_stay_text_and_a_risk_that_the_plan_raises_is_red(tmp_path, browser):
     names = [f"<img src=x>esx-{index}.a-long-name-of-a-data-centre.example.org" for index in range(3)]
     hosts = pd.DataFrame({"host": names, "cores": 16, "memory_gb": 64, "cluster": "<script>"})
