@@ -104,7 +104,7 @@ def test_the_page_has_the_figures_of_the_files_and_finds_any_vm(hot_on_mondays, 
 
 @pytest.mark.slow
 def test_a_search_for_a_whole_name_finds_only_that_vm_and_its_hosts(tmp_path, browser):
-    given = cluster(12, 4, vm_id=[f"web-{index}" for index in range(12)])
+    given = cluster(12, 4, vm_id=[f"web-{index}" for index in range(12)], of_hosts={"cluster": [*"aabb"]})
     pr.plan(**given, out=tmp_path, goal="mend")
     page = pages.opened(browser, tmp_path / "report.html")
     for typed, count, hosts in (
@@ -115,6 +115,7 @@ def test_a_search_for_a_whole_name_finds_only_that_vm_and_its_hosts(tmp_path, br
     ):
         page.fill("#search", typed)
         assert (page.inner_text("#count"), sorted(texts(page, ".host:visible bdi"))) == (count, hosts)
+        assert texts(page, "#hosts > h3:visible") == sorted({"aabb"[int(host[1])] for host in hosts})
 
 
 @pytest.mark.slow
