@@ -7,7 +7,7 @@ They load on first use, so that importing the package does not import JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Fleet",

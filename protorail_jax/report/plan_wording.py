@@ -171,6 +171,13 @@ def cluster_findings(plan: Facts, cluster: Facts) -> Iterator[tuple[str, str]]:
         yield "Memory", text
 
 
+def _overloaded_under_ha(plan: Facts) -> Iterator[str]:
+    for cluster in plan["clusters"]:
+        facts = cluster["failover"] and cluster["failover"]["by_free_memory"]
+        if facts and (not facts["fits"] or facts["overload"] > plan["settings"]["failover_risk"]):
+            yield cluster["name"]
+
+
 def findings(plan: Facts, most_names: int = 8) -> Iterator[tuple[str, str]]:
     """Topics and sentences. Those of each cluster are left to the page if there are several."""
     if plan["risk_before"] is not None:
@@ -195,6 +202,8 @@ def findings(plan: Facts, most_names: int = 8) -> Iterator[tuple[str, str]]:
         if cluster["safe_hours"] is not None and plan["moves"]:
             yield "When", safe_hours(cluster["safe_hours"])
         yield from cluster_findings(plan, cluster)
+    if len(plan["clusters"]) > 1 and (names := listed(_overloaded_under_ha(plan))):
+        yield "Under HA", f"Restarts by free memory would strand a VM or overload hosts in {names}."
     for cluster in plan["clusters"]:
         where = f" in {cluster['name']}" * (len(plan["clusters"]) > 1)
         if plan["settings"]["new_vm"]:

@@ -8,6 +8,7 @@ from estates import HOSTILE, cluster, first, telemetry
 
 import protorail_jax as pr
 from protorail_jax.report.plan_charts import labels, loads
+from protorail_jax.report.plan_wording import findings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -154,3 +155,10 @@ def test_names_stay_text_and_a_risk_that_the_plan_raises_is_red(tmp_path, browse
     assert (
         page.locator(".host > div:last-child .over").count() == 1 == page.locator(".host .risk.over").count()
     )
+
+
+def test_the_summary_of_several_clusters_names_one_that_ha_would_overload():
+    sizes = {"cores": [8, 40, 40, 20, 20, 20], "memory_gb": [400, *[100] * 5], "cluster": list("aaabbb")}
+    given = cluster(share=0.8, of_hosts=sizes, host=["h1", "h2"] * 4 + ["h3", "h4"] * 2)
+    summary = pr.plan(**given, goal="mend").summary
+    assert summary["goal_met"] and dict(findings(summary))["Under HA"].endswith("hosts in 'a'.")
