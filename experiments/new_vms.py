@@ -5,7 +5,7 @@
 
 `protorail` trains on the first half of the data. Each seed then places the fleet afresh early on some later
 days, at several cautions, and each placement stands for a day. The setting `cut` leaves 30% of the VMs only
-their last 0 to 6 hours. Cost: 3 CPU-minutes on that trace.
+their last 0 to 6 hours. Cost: 2 CPU-minutes on that trace.
 """
 
 import dataclasses
