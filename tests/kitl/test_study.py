@@ -76,5 +76,5 @@ def test_the_studies_of_gates_and_new_vms_point_the_right_way(study, tmp_path):
 def test_the_study_of_advice_writes_its_tables(tmp_path):
     run = Run({"synthetic_vms": 60, "synthetic_days": 8, "seeds": 1, "steps": 20, "policies": ("protorail",)})
     assert run_experiment(CONFIG.with_name("advice.py"), tmp_path, run, RunnerOptions(), lambda _: None) == []
-    assert (pd.read_csv(tmp_path / "kinds.csv")["agreement"] > 0.5).all()
+    assert (pd.read_csv(tmp_path / "kinds.csv")["agreement_min"] > 0.5).all()
     assert {"informed", "random", "pinned"} < set(pd.read_csv(tmp_path / "advice.csv")["advice"])
