@@ -4,6 +4,7 @@
         --out=runs/forecast
 
 Under the planner at a budget of 1%, with three budgets of moves, two folds and 2 seeds.
+Cost: 32 CPU-minutes for one seed.
 """
 
 import dataclasses
