@@ -50,15 +50,19 @@ def _trace(data: DataOptions, table: pd.DataFrame | None) -> tuple[Trace, list[N
     return trace, notices + freshness.staleness(trace)
 
 
-def _kinds(settings: PlanSettings) -> np.ndarray:
+def _kinds(settings: PlanSettings) -> tuple[np.ndarray, list[Notice]]:
     from protorail_jax.jobs.inputs import read_model  # Orbax is slow to import, and most plans need no model
+    from protorail_jax.trained.advice import advice_left_out
 
     model = read_model(str(settings.plan.checkpoint), settings.parts)
     if not tells_kinds(model.policy):
         raise InputError(
             f"--checkpoint holds {model.name}, which has no kinds; train with --policy=protorail."
         )
-    return np.asarray(model.parameters["prototypes"][model.parameters["alive"]])
+    notices = []
+    if model.advice and not settings.advice.advice:
+        notices.append(Notice(advice_left_out(model)))
+    return np.asarray(model.parameters["prototypes"][model.parameters["alive"]]), notices
 
 
 def _estate(
@@ -89,7 +93,8 @@ def _estate(
     if options.previous and estate.is_new:
         raise InputError("--previous compares with today's placement; give --hosts and each VM's host.")
     if options.checkpoint:
-        estate = dataclasses.replace(estate, kinds=_kinds(settings))
+        kinds, left_out = _kinds(settings)
+        estate, notices = dataclasses.replace(estate, kinds=kinds), notices + left_out
     votes, unmatched = advice.on_vms(votes_of(rows, trace) if trace.vm_ids else (), trace)
     return dataclasses.replace(estate, advice=votes), notices + unmatched
 

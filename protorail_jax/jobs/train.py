@@ -31,7 +31,7 @@ from protorail_jax.telemetry import freshness, tidy
 from protorail_jax.telemetry.load import load_hourly
 from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained import checkpoint
-from protorail_jax.trained.advice import keeping_kinds
+from protorail_jax.trained.advice import advice_left_out, keeping_kinds
 from protorail_jax.trained.model import Model, check_deployable, model_of
 
 
@@ -98,10 +98,7 @@ def _train(
             without = "it has none" if tells_kinds(policy) else f"{name} has none"
             listener.warn(f"--checkpoint hands on no kinds, since {without}.")
         if earlier.advice and not settings.advice.advice:
-            listener.warn(
-                f"--checkpoint hands on kinds, but not its {counted(len(earlier.advice), 'row')} of "
-                "advice; give them as --advice if they still hold."
-            )
+            listener.warn(advice_left_out(earlier))
     rows = read_rows(settings.advice.advice, settings.data)
     feedback = Session(settings.expert, settings.queries, {name: policy}, out)
     risk = feedback.seeded(settings.own.risk_options)

@@ -37,7 +37,9 @@ def _of_guesses(estate: Estate, needs: Needs) -> Iterator[Notice]:
         if len(names := basis.index[basis == kind]):
             borrows = estate.kinds is not None and kind in BORROWERS
             use = (
-                f"what VMs of its service and likely kind did, or without any {figure}" if borrows else figure
+                f"what VMs of its service and likely kind did, or failing that {figure}"
+                if borrows
+                else figure
             )
             text = f"{words}: {listed(names, 8)}. Each counts as using {use}."
             yield Notice(text, cause if len(names) > MOST_GUESSED * running else None)

@@ -6,9 +6,11 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
+from protorail_jax.advice.targets import votes_of
 from protorail_jax.core.text import counted, percent
 from protorail_jax.learning.prototype_policy import learns, tells_kinds
 from protorail_jax.policy import WARM_HOURS
+from protorail_jax.telemetry.trace import Trace
 from protorail_jax.trained.model import Model
 
 _BECAUSE = {
@@ -30,15 +32,14 @@ def _why_safe(model: Model) -> str:
     return f"it then uses cores that its neighbours leave idle. A replay kept hot hours within {budget}."
 
 
-def _sources(table: pd.DataFrame, model: Model, caution: float) -> list[tuple[str, str]]:
+def _sources(table: pd.DataFrame, model: Model, trace: Trace, caution: float) -> list[tuple[str, str]]:
     """For each row, what set its rate: the sentence that opens its reason, and any that closes it."""
     if not model.prototypes:
         return [(f"By {model.name}.", "")] * len(table)
     noun = "Of the kind" if tells_kinds(model.policy) else "Nearest to prototype"
     openings = [f"{noun} {vm.prototype} (like VM {vm.exemplar_vm})" for vm in table.itertuples()]
     if "prototype_share" in table:
-        votes = [row.as_vote(model.origin.end) for row in model.advice]
-        learned = [vote for vote in votes if learns(model.policy, vote)]
+        learned = [vote for vote in votes_of(model.advice, trace) if learns(model.policy, vote)]
 
         def by_its_curve(opening: str, kind: str, share: float, rate: float) -> tuple[str, str]:
             vote = sum(each.vote for each in learned if each.kind == kind)
@@ -58,8 +59,10 @@ def _sources(table: pd.DataFrame, model: Model, caution: float) -> list[tuple[st
     return [(f"{opening}.", closing) for opening, closing in zip(openings, closings, strict=True)]
 
 
-def reasons(table: pd.DataFrame, model: Model, caution: float, hours_above: np.ndarray) -> list[str]:
-    """A reason for each row of `recommend`'s table, whose rates are at this `caution`.
+def reasons(
+    table: pd.DataFrame, model: Model, trace: Trace, caution: float, hours_above: np.ndarray
+) -> list[str]:
+    """A reason for each row of `recommend`'s table, whose rates are for the `trace` and at this `caution`.
 
     `hours_above` counts the last week's hours in which a VM peaked above its rate.
     """
@@ -82,4 +85,4 @@ def reasons(table: pd.DataFrame, model: Model, caution: float, hours_above: np.n
         )
 
     rows = table.reindex(columns=_COLUMNS.split(), fill_value=0).itertuples(index=False)
-    return list(map(reason, rows, hours_above.tolist(), _sources(table, model, caution)))
+    return list(map(reason, rows, hours_above.tolist(), _sources(table, model, trace, caution)))

@@ -188,7 +188,7 @@ def recommend(
     rate = rate.round(_DECIMALS)  # as the next run reads it
     table = table.assign(rate=rate, reserved_cores=rate * vcpus, advised_rate=advised, guardrail=guardrail)
     table = table.round(_DECIMALS).assign(
-        reason=reasons(table, model, caution, _hours_above(fleet, present, rate)),
+        reason=reasons(table, model, running, caution, _hours_above(fleet, present, rate)),
         caution=caution,
         valid_from=hour_text(trace, hours),
         valid_until=hour_text(trace, hours + model.site.period_hours),

@@ -110,7 +110,7 @@ def without_history(plan: Facts) -> Iterator[tuple[str, str, list[str]]]:
         if names:
             label, use = _COUNTS_AS[kind]
             if plan.get("new_vms_borrow") and kind in ("short_history", "new"):
-                use = f"the use of VMs of their service and likely kind, or without any {use}"
+                use = f"the use of VMs of their service and likely kind, or failing that {use}"
             yield label, use.format(percent(plan["unknown_share"])), names
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 from protorail_jax.advice.targets import lost_targets, on_members, votes_of
+from protorail_jax.core.text import counted
 from protorail_jax.learning import kinds
 from protorail_jax.learning.prototype_policy import PrototypePolicy, learns
 from protorail_jax.telemetry.trace import Trace
@@ -18,6 +19,14 @@ def advised_on(model: Model, trace: Trace) -> tuple[Model, list[str]]:
     if any(vote.kind in slots for vote in votes) and (explained := next_period(model, trace.fleet).explained):
         votes = on_members(votes, lambda kind: explained.prototype == slots.get(kind, -1))
     return dataclasses.replace(model, votes=votes), gone
+
+
+def advice_left_out(model: Model) -> str:
+    """The warning of a command that takes only the kinds of a `model` with advice."""
+    return (
+        f"--checkpoint hands on kinds, but not its {counted(len(model.advice), 'row')} of advice; "
+        "give them as --advice if they still hold."
+    )
 
 
 def keeping_kinds(policy: PrototypePolicy, earlier: Model) -> PrototypePolicy:

@@ -179,6 +179,19 @@ def test_a_reason_names_the_kind_whose_curve_set_the_rate(model):
         assert vm.advised_rate == pytest.approx(min(learned * vm.caution, 1), abs=1e-4)
 
 
+def test_a_reason_does_not_take_a_vote_on_a_service_for_one_on_the_kind_of_that_name(model):
+    table = TABLE.replace({"service": {"app 0": "nights"}})
+    reason = rates_of(dataclasses.replace(model, advice=(Row("nights", -1),)), table)["reason"]
+    assert "after a vote of -1" in reason["idle-0"] and "vote" not in reason["nights-0"]
+
+
+def test_a_plan_warns_that_it_leaves_out_the_advice_of_its_checkpoint(model, tmp_path):
+    pr.save_checkpoint(dataclasses.replace(model, advice=(Row("idle-1", -1),)), tmp_path / "model")
+    for advice in (None, advice_file(tmp_path, "target,vote\nidle-1,-1\n")):
+        plan = pr.plan(TABLE, checkpoint=tmp_path / "model", advice=advice, host_cores=16)
+        assert ("not its 1 row of advice" in " ".join(plan.summary["warnings"])) == (advice is None)
+
+
 def test_a_target_that_matches_nothing_is_refused_with_the_kinds(tmp_path):
     with pytest.raises(pr.InputError, match=r"'nigths', which is no VM.*nor a kind \(idle, "):
         pr.train(TABLE, advice=advice_file(tmp_path, "target,vote\nnigths,-1\n"), out=tmp_path / "o", **FLAGS)
