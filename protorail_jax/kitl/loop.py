@@ -161,8 +161,10 @@ def train_with_feedback(
     """Trains every seed, and on the way asks `source` for feedback and applies it. Call it outside `jit`.
 
     Args:
+        trainer: The one that made the states.
         states: Fresh states from `init_seeds`, with a leading seed axis.
         gates: Their gates, from `init_seeds` too.
+        examples: What to train on, as from `examples_of`.
         source: Maps a Query to a Reply, or to None to end that seed's questions.
         options: When to ask, how often, and about what.
         seeds: [S] the numbers that label each seed's queries; by default 0 to S - 1.

@@ -176,7 +176,9 @@ def gated_loss(
 
     Args:
         params: Used in place of `state.params`, so that `jax.grad` can take them.
+        trainer: Gives the encoder, head, objective and the terms' weights.
         state: Only `alive` and the objective's state are read. The encoder runs without dropout.
+        batch: The B examples to score.
 
     Returns:
         `(loss, (unweighted terms, [B] logits))`, for `jax.grad(..., has_aux=True)`.
@@ -201,7 +203,7 @@ def _loss(
 def full_loss(
     params: Params, trainer: Trainer, state: TrainState, batch: Batch
 ) -> tuple[Array, tuple[Terms, Array]]:
-    """Eq. 8: the loss without feedback. It is `gated_loss` with every gate at 1."""
+    """Eq. 8: the loss without feedback. It is `gated_loss`, with its arguments and every gate at 1."""
     one_entity = batch._replace(entity=0 * batch.entity)
     return gated_loss(params, trainer, state, one_entity, losses.neutral_gates(trainer.slots, 1))
 
@@ -217,7 +219,7 @@ def _init_seeds(trainer: Trainer, seeds: Array, examples: Examples) -> tuple[Tra
 
 
 def init_seeds(trainer: Trainer, seeds: Sequence[int], examples: Examples) -> tuple[TrainState, Gates]:
-    """Returns a fresh state and neutral gates for each of the S `seeds`, stacked on a leading axis."""
+    """Returns `trainer.init` on the `examples`, and neutral gates, stacked over the S `seeds`."""
     return _init_seeds(trainer, np.asarray(seeds, np.int32), examples)
 
 

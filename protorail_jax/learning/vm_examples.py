@@ -66,6 +66,7 @@ def examples_of(
     """Builds training examples from up to 2,000 VMs of a fleet. Call it outside `jit`.
 
     Args:
+        past: The fleet, cut to the hours that training may see.
         horizon: The expert's action is the VM's peak use over this many hours, as a share of its vCPUs.
         sequences: Keep raw usage too, for an encoder that reads a sequence.
         new_vms: Include VMs that have less than a day of history.

@@ -138,7 +138,12 @@ def as_sequence(cpu: Array, live: Array) -> Array:
 
 
 def observe(history: History, present: Present) -> Observation:
-    """Computes the encoders' input for each of V VMs, so that B = V. `history` must span 168 hours."""
+    """Computes the encoders' input for each of V VMs, so that B = V.
+
+    Args:
+        history: Their usage in the 168 hours before.
+        present: Their sizes and ages now, and the hour of the week.
+    """
     sequence = as_sequence(history.cpu.T, history.live.T)
     return Observation(
         summarise(history, present), sequence, signature(history.cpu, history.live, present.hour_of_week)

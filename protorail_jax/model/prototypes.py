@@ -44,7 +44,7 @@ class Quadratic(NamedTuple):
 
 
 def embed(encoder: Encoder, params: Params, observation: Observation) -> Array:
-    """Runs the encoder with `params.encoder`, and returns the [B, M] embeddings f(τ)."""
+    """Runs `encoder` with `params.encoder` on an `observation`, and returns the [B, M] embeddings f(τ)."""
     chex.assert_rank(observation.summary, 2)
     return jnp.asarray(encoder.apply(params.encoder, observation))
 
@@ -99,7 +99,7 @@ def rates(params: Params, alive: Array, embeddings: Array, head: Head = QUADRATI
 
 
 def quadratic_form(params: Params, alive: Array) -> Quadratic:
-    """Folds the prototypes that are `alive` [K] and the quadratic head into one quadratic form (Eq. 10)."""
+    """Folds the quadratic head of `params` and its `alive` [K] prototypes into one form (Eq. 10)."""
     check_alive(alive, len(params.prototypes))
     b = WEIGHT_SCALE * params.weights * alive
     return Quadratic(

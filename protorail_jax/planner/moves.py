@@ -65,6 +65,7 @@ def problem_of(
         memory: [V] each VM's memory, as whole numbers such as MiB.
         memory_limit: [H] each host's memory, in the same unit.
         live: [V] bool, which VMs need a host.
+        tuning: The planner's constants.
     """
     chex.assert_equal_shape([line, memory_limit])
     chex.assert_shape([memory, live], scenarios.cores.shape[:1])
@@ -169,7 +170,7 @@ def order_noise(key: Array, vms: int) -> Array:
 
 
 def place(problem: Problem, plan: Plan, key: Array) -> Plan:
-    """Gives a host to each live VM that has none in `plan`, largest first; `key` varies that order.
+    """Gives a host to each live VM of `problem` with none in `plan`, largest first; `key` varies the order.
 
     A VM goes to the open host whose cost it raises least. A closed host opens only if no open one fits, and a
     VM that fits nowhere stays at -1.

@@ -52,7 +52,7 @@ class Past(NamedTuple):
 
 
 def past_of(fleet: Fleet, hours: np.ndarray, ahead: int = 0) -> Past:
-    """Cuts out up to three weeks of usage before each of the [T] `hours` to replay. Call it outside `jit`.
+    """Cuts out up to three weeks of the `fleet` before each of the [T] `hours`. Call it outside `jit`.
 
     For an oracle, each window holds so many hours `ahead` instead, from the hour itself.
     """
@@ -145,6 +145,7 @@ def replay(
         caution_range: The least and the most caution that the controller may set.
         beliefs: Broadcast to [T, V]. Read only with a Past.
         start: [V] each VM's host before the first hour, or -1. By default the plan of `fewest_hosts`.
+        tuning: The planner's constants.
         forecaster: Gives its own scenarios from history's and a `Recent`. Read only with a Past.
         moves_per_day: In place of the options'. It may be traced, so that a sweep compiles once.
     """

@@ -53,6 +53,7 @@ def hot_odds(
         peaks: [H, W] cores, from `host_peaks`.
         line: [H] the use in cores above which each host is hot.
         caution: Multiplies the load.
+        tuning: The planner's constants.
     """
     chex.assert_shape(peaks, (None, len(scenarios.age)))
     share = caution * peaks / jnp.reshape(line, (-1, 1))

@@ -56,6 +56,7 @@ def scenarios_of(
         live: [V, W] bool, the hours for which each VM has data.
         vcpus: [V] each VM's size now; 0 if it is not live.
         beliefs: What a policy adds to history.
+        tuning: The planner's constants.
     """
     chex.assert_rank([cpu, live, vcpus], [3, 2, 1])
     chex.assert_shape(live, (len(vcpus), cpu.shape[1]))

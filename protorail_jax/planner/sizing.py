@@ -71,6 +71,7 @@ def fewest_hosts(
         risk: The share of host-hours that may be hot.
         key: Varies the order in which VMs are placed.
         caution: Multiplies the load in the estimate.
+        tuning: The planner's constants.
 
     Returns:
         The plan and its estimated share of hot hours, which is above `risk` only if all H hosts were too few.
