@@ -161,7 +161,8 @@ def step(
     """Places the VMs as the action says, and then sees what they used in the hour.
 
     An action is invalid if a live VM has no host, a host has too little memory, more VMs move than the budget
-    allows, or a rate is not a share. That hour and all later ones are void: every host counts as hot.
+    allows, a rate is not a share, or a reservation is negative. That hour and all later ones are void: every
+    host counts as hot.
 
     Args:
         environment: From `environment_of`.
@@ -177,7 +178,9 @@ def step(
     site, slots, in_kernel = environment.site, environment.slots, environment.in_kernel
     hour, budget, amounts = row_of((environment.hours, environment.budget, environment.amounts), state.hour)
     live = hour.requested > 0
-    host = jnp.where(live & (action.host >= 0) & (action.host < slots), action.host, NO_HOST)
+    host = jnp.where(
+        live & (action.host >= 0) & (action.host < slots), action.host.astype(jnp.int32), NO_HOST
+    )
     # On a CPU, vmap would copy the amounts for each lane, and take both sides of a `cond`.
     by_host = lane_by_lane(lambda rows, host: totals(rows.T, host, slots, in_kernel))
     held = by_host(amounts, host)
@@ -190,6 +193,8 @@ def step(
     if reserved is None:
         reserved = by_host(reserve(hour, action.rate).cpu, host)
         invalid |= jnp.any(live & (jnp.clip(action.rate, 0, 1) != action.rate))
+    else:
+        invalid |= ~jnp.all(reserved >= 0)
     void = state.void | invalid | (state.hour >= len(environment.amounts))
 
     outcome = Outcome(

@@ -80,6 +80,20 @@ def test_a_rate_that_is_no_share_is_invalid_and_the_episode_stays_void(rate):
     assert outcome.out_of_slots.all() and (outcome.hot == 3).all() and not outcome.saved_cores.any()
 
 
+def test_a_negative_reservation_is_invalid_and_saves_nothing():
+    environment, start = tiny_environment()
+    action = simulator.Action(np.array([0, 0, 1, 1]), reserved=np.array([-9000, 0, 0]))
+    outcome = simulator.step(environment, simulator.reset(environment, start)[0], action)[2]
+    assert outcome.out_of_slots and outcome.saved_cores == 0
+
+
+def test_an_unsigned_action_leaves_a_vm_that_is_not_live_without_a_host():
+    workload = simulator.Workload(np.array([[4.0, 0], [4, 4]]), np.ones((2, 2)), np.ones((2, 2)))
+    environment = simulator.environment_of(workload, HOSTS)
+    seen = simulator.step(environment, simulator.reset(environment)[0], np.uint8([3, 0]))[1]
+    assert seen.host.tolist() == [3, -1]
+
+
 @pytest.mark.parametrize("moves_per_day", [0.0, 24.0])
 def test_the_mask_says_which_single_changes_are_valid(moves_per_day):
     workload, start = random_workload(), np.arange(VMS) % 7
