@@ -141,5 +141,5 @@ EXPERIMENT = Experiment(
     metrics=vm.METRICS,
     pairs=PAIRS,
     report=report,
-    varies=("prototypes", "w1", "w2", "w3", "w4", "loss", "encoder", "level"),
+    varies=("prototypes", "w1", "w2", "w3", "w4", "loss", "encoder", "head", "level"),
 )

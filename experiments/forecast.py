@@ -57,5 +57,5 @@ EXPERIMENT = Experiment(
     report=report,
     one_report=True,
     defaults=defaults,
-    varies=("placement", "moves_per_day"),
+    varies=("placement", "moves_per_day", "scenarios"),
 )

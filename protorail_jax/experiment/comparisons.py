@@ -96,8 +96,10 @@ def over_units(tables: Tables, metrics: Sequence[str], pairs: Sequence[Pair]) ->
         if name not in tables or not set(tables[name]) >= {*keys, "policy", "seed"} - {"trace"}:
             continue
         for labels, runs in _paired(tables[name], metrics, pairs, list(dict.fromkeys(_RUN + keys))):
-            ours, theirs = runs.dropna().groupby(keys).mean().to_numpy().T
-            changes = (ours - theirs)[theirs != 0] / np.abs(theirs[theirs != 0])
+            # A unit in which `versus` has 0, as its hot rate may, has no relative change.
+            kept = runs.dropna().groupby(keys).filter(lambda own: own.iloc[:, 1].mean() != 0)
+            ours, theirs = kept.groupby(keys).mean().to_numpy().T
+            changes = (ours - theirs) / np.abs(theirs)
             if len(changes) > 1:
                 mean = changes.mean()
                 reach = scipy.stats.t.ppf(0.975, len(changes) - 1) * scipy.stats.sem(changes)
@@ -105,7 +107,7 @@ def over_units(tables: Tables, metrics: Sequence[str], pairs: Sequence[Pair]) ->
                     {"unit": unit, **labels, "units": len(changes)}
                     | {"change": mean, "interval_low": mean - reach, "interval_high": mean + reach}
                     | {"effect_size": rank_biserial(changes), "p_value": wilcoxon(changes)}
-                    | {"runs_left_out": len(runs) - len(runs.dropna())}
+                    | {"runs_left_out": len(runs) - len(kept)}
                 )
     return with_holm(pd.DataFrame(rows), ["unit", "metric"]) if rows else pd.DataFrame()
 

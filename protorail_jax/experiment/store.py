@@ -63,6 +63,11 @@ class Store:
     def _manifest(self) -> Path:
         return self.out / "cells" / "experiment.json"
 
+    @property
+    def _listing(self) -> Path:
+        """Names the last run's tables. A folder of an earlier release has none."""
+        return self._manifest.with_name("written.txt")
+
     def check(self, experiment: str) -> None:
         """Refuses a folder whose contents this experiment would overwrite or misread. Writes nothing."""
         files.check_output_folder(self._manifest.parent)
@@ -88,6 +93,8 @@ class Store:
             )
 
     def claim(self, experiment: str) -> None:
+        if not self._manifest.exists():  # whatever lies here is the user's
+            files.write_text(self._listing, "")
         files.write_json(self._manifest, {"format_version": FORMAT_VERSION, "experiment": experiment})
 
     @contextlib.contextmanager
@@ -102,7 +109,7 @@ class Store:
                 p.relative_to(self.out).as_posix(): (p.stat().st_ino, p.stat().st_mtime_ns) for p in paths
             }
 
-        listing, before = self._manifest.with_name("written.txt"), stamps()
+        listing, before = self._listing, stamps()
         last = (
             listing.read_text("utf-8", "replace").splitlines()
             if listing.exists()

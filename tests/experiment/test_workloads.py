@@ -55,6 +55,21 @@ def test_a_rerun_drops_its_stale_tables_and_no_file_of_the_users(toy):
     assert left == {"results.csv", "significance.csv", "means.csv", "means.md", "notes.md"}
 
 
+def test_a_first_run_deletes_no_table_of_the_users(toy):
+    toy.out.mkdir(exist_ok=True)
+    (toy.out / "aggregate.csv").write_text("mine")
+    for _ in range(2):
+        toy.run()
+        assert (toy.out / "aggregate.csv").read_text() == "mine"
+
+
+def test_a_unit_with_no_relative_change_counts_as_left_out():
+    results = results_of()
+    results.loc[(results["trace"] == 0) & (results["policy"] == "b"), "hosts"] = 0
+    tested = comparisons.over_units({"results": results}, ["hosts"], PAIR)
+    assert tested[["units", "runs_left_out"]].to_numpy().tolist() == [[2, 8], [4, 8]]
+
+
 def study(request, config, out, *flags):
     words = [
         f"--config={request.config.rootpath / 'experiments' / config}",
@@ -86,3 +101,12 @@ def test_clusters_add_up_to_the_results_and_are_a_unit(request, tmp_path):
     hosts = clusters.pivot_table("hosts_mean", "cluster", "policy")
     assert row["units"] == len(hosts) > 1
     assert row["change"] == pytest.approx((hosts["static"] / hosts["none"] - 1).mean())
+
+
+@pytest.mark.parametrize(
+    ("config", "flag"), [("forecast.py", "--scenarios=history"), ("ablations.py", "--head=quadratic")]
+)
+def test_a_flag_that_would_make_two_variants_one_is_refused(config, flag, request, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        study(request, config, tmp_path / "out", flag)
+    assert "itself; leave it out" in capsys.readouterr().err
