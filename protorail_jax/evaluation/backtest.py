@@ -167,9 +167,7 @@ def run_backtest(
             if site.placement == "planned":
                 table["scenarios"] = tested[name].source
             if tested[name].source != "rates":
-                scores = forecast_scores(
-                    name, policies[name], tested[name].state, trace.fleet, fold.test, task
-                )
+                scores = forecast_scores(policies[name], tested[name].state, trace.fleet, fold.test, task)
             results.append(
                 table[: risk.seeds].assign(
                     budget_met_in_calibration=tested[name].met, pooled_floor=floor, **scores

@@ -16,7 +16,6 @@ from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation import frontier, look_ahead, playback, protocol
-from protorail_jax.evaluation.scores import forecast_scores
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Policy, ScenarioSource, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
@@ -114,8 +113,6 @@ class _Calibration(NamedTuple):
             task = tracked(f"Training {name}", held_out=past if policies[name].interactive else None)
             state = policies[name].fit(past.before(self.hours[0]), task)
             look_ahead.check(name, policies[name], state, past, self.hours, self.task)
-            if self.task.scenario_source(policies[name]) == "own":  # refuses bad scenarios before a replay
-                forecast_scores(name, policies[name], state, past, self.hours, self.task)
             return state
 
         @functools.cache

@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from protorail_jax import planner
@@ -12,6 +13,8 @@ from protorail_jax.core.arrays import Array, Numeric, Tree
 from protorail_jax.core.devices import in_threads, jit_small_steps, side_by_side
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.hosts import Hosts
+from protorail_jax.planner.replaying import coarser
+from protorail_jax.planner.scenarios import scenarios_from
 from protorail_jax.policy import Beliefs, Forecast, Policy
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.batching import planned_seeds_a_call, planned_shares_a_seed
@@ -34,6 +37,38 @@ class Forecasting(NamedTuple):
     def past(self, cluster: ClusterHours) -> planner.Past:
         ahead = self.policy.hours_ahead(cluster.task.site) if self.policy else 0
         return jax.device_put(planner.past_of(cluster.fleet, cluster.hours, ahead))
+
+
+@functools.partial(jax.jit, static_argnames=("policy", "tuning"))
+def _usable(
+    policy: Policy,
+    tuning: planner.Tuning,
+    parameters: Tree,
+    past: planner.Past,
+    vcpus: Array,
+    beliefs: Beliefs,
+) -> Array:
+    """[T] whether one seed's scenarios are numbers with weights, for these [T, V] sizes and beliefs."""
+    past = past._replace(cpu=coarser(past.cpu, len(past.window)))
+
+    def at(hour: tuple[Array, Array, Beliefs]) -> Array:
+        made = scenarios_from(past.recent(*hour), functools.partial(policy.scenarios, parameters), tuning)
+        total = made.cores.sum() + jnp.array(made.top).sum() + made.weights(tuning.half_life_hours).sum()
+        return jnp.isfinite(total + jnp.sum(made.surprise)) & jnp.all(made.weight >= 0)
+
+    return jax.lax.map(at, (jnp.arange(len(vcpus)), vcpus, beliefs)) | ~vcpus.any(axis=1)
+
+
+def check_scenarios(name: str, forecasting: Forecasting, cluster: ClusterHours, beliefs: Beliefs) -> None:
+    """Refuses a forecaster that fails in any hour, which a compiled replay could not report."""
+    if forecasting.policy is None or forecasting.policy.kind == "bound":
+        return
+    vcpus, past, task = cluster.fleet.vcpus[:, cluster.hours].T, forecasting.past(cluster), cluster.task
+    by_seed = [np.broadcast_to(each, (len(task.seeds), *vcpus.shape)) for each in beliefs]
+    for seed, own in enumerate(zip(*by_seed, strict=True)):
+        given = forecasting.of_seed(seed), past, vcpus, Beliefs(*own)
+        if not _usable(forecasting.policy, task.tuning or planner.Tuning(), *given).all():
+            raise InputError(f"Policy {name} gave scenarios that are not numbers, or negative or no weights.")
 
 
 class _Seed(NamedTuple):

@@ -21,7 +21,7 @@ from protorail_jax.core.spreading import Spread
 from protorail_jax.core.votes import extra_share
 from protorail_jax.evaluation import frontier, metrics, protocol
 from protorail_jax.evaluation.advised import advised, votes_on
-from protorail_jax.evaluation.planned import Forecasting, sweep_planned
+from protorail_jax.evaluation.planned import Forecasting, check_scenarios, sweep_planned
 from protorail_jax.evaluation.restarts import at_restarts
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Beliefs, Forecast, Policy, ScenarioSource, Task, pool_by_service
@@ -106,6 +106,7 @@ def _play_planned(name: str, entry: Entry, batch: ClusterBatch, level: str) -> B
                 beliefs_in_force(policy, state, cluster),
                 forecasting_of(policy, state, entry.source),
             )
+            check_scenarios(name, own, cluster, beliefs)
             return sweep_planned(cluster, beliefs, lanes, caution_range, own)
         forecast = forecast_of(name, policy, state, cluster, level)
         (cluster,) = ClusterBatch([cluster], 1).without([_left_out(entry, forecast, cluster)]).clusters

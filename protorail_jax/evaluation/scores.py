@@ -10,7 +10,6 @@ import numpy as np
 
 from protorail_jax import planner
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.errors import InputError
 from protorail_jax.core.fleet import HOURS_PER_DAY, HOURS_PER_WEEK, Fleet
 from protorail_jax.evaluation import playback, protocol
 from protorail_jax.planner.scenarios import scenarios_from
@@ -26,7 +25,7 @@ def _forecast(
 ) -> tuple[Array, Array]:
     """[G, W] the peak of each group of [G, V] `members` in each hour of the scenarios, and its [W] weight."""
     made = scenarios_from(recent, functools.partial(policy.scenarios, parameters) if policy else None, tuning)
-    weights = jnp.where(made.weight < 0, jnp.nan, made.weights(tuning.estimate_half_life_hours))
+    weights = made.weights(tuning.estimate_half_life_hours)
     return jnp.tensordot(members, made.cores, 1).max(axis=2), weights
 
 
@@ -38,7 +37,7 @@ def _groups(cluster: ClusterHours) -> np.ndarray:
     return np.eye(count, dtype=np.float32)[:, np.random.default_rng(0).permutation(len(past.live)) % count]
 
 
-def _errors(name: str, policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray:
+def _errors(policy: Policy, state: Any, cluster: ClusterHours) -> np.ndarray:
     """[S, group-hours] by how many cores the true peak passed the forecast's quantile."""
     fleet, task, days = cluster.fleet, cluster.task, slice(None, None, HOURS_PER_DAY)
     daily = ClusterHours(fleet, cluster.hours[days], task, cluster.vms)
@@ -58,10 +57,6 @@ def _errors(name: str, policy: Policy, state: Any, cluster: ClusterHours) -> np.
             peaks, weights = jax.device_get(
                 _forecast(forecasting.policy, task.tuning or planner.Tuning(), *given)
             )
-            if not (np.isfinite(peaks).all() and np.isfinite(weights).all()):
-                raise InputError(
-                    f"Policy {name} gave scenarios that are not numbers, or negative or no weights."
-                )
             quantile = np.quantile(peaks, 1 - task.risk, axis=1, weights=weights, method="inverted_cdf")
             by_seed.append((true - quantile[:, None])[members @ vcpus > 0].ravel())
         errors = np.hstack([errors, by_seed])
@@ -69,7 +64,7 @@ def _errors(name: str, policy: Policy, state: Any, cluster: ClusterHours) -> np.
 
 
 def forecast_scores(
-    name: str, policy: Policy, state: Any, fleet: Fleet, hours: np.ndarray, task: Task
+    policy: Policy, state: Any, fleet: Fleet, hours: np.ndarray, task: Task
 ) -> dict[str, np.ndarray]:
     """[S] the pinball loss and the coverage of the quantile at 1 − risk, at caution 1.
 
@@ -80,7 +75,7 @@ def forecast_scores(
     for members in clusters:
         own = protocol.cluster_fleet(fleet.before(hours[-1] + 1), members, alone=len(clusters) == 1)
         own_task = task if len(clusters) == 1 else dataclasses.replace(task, memo=None)
-        parts.append(_errors(name, policy, state, ClusterHours(own, hours, own_task, members)))
+        parts.append(_errors(policy, state, ClusterHours(own, hours, own_task, members)))
     errors = np.hstack(parts)
     pinball = np.maximum((1 - task.risk) * errors, -task.risk * errors)
     return dict(zip(SCORES, (pinball.mean(axis=1), (errors <= 1e-3).mean(axis=1)), strict=True))

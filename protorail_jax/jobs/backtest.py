@@ -128,6 +128,10 @@ def run(
         listener.note("This fleet is synthetic; give your own telemetry with --data.")
     for warning in audit.warnings:
         listener.warn(warning)
+    for name, policy in policies.items():
+        has_both = policy.scenario_source == "own" and type(policy).rates is not Policy.rates
+        if has_both and site.placement != "planned":
+            listener.warn(f"{name} is tested by its rates; its `scenarios` need --placement=planned.")
 
     placed = subject_of({name: policy.kind for name, policy in policies.items()}) or next(iter(policies))
     modules = [*own_files.loaded_modules(), *(type(policy).__module__ for policy in policies.values())]

@@ -28,7 +28,7 @@ def test_the_forecaster_beats_history_where_levels_drift():
     fleet = trace_of((0.4 + steps.cumsum(axis=1)).clip(0.01, 1)).fleet
     task = pr.Task(SiteOptions(host_cores=16, placement="planned", moves_per_day=1), 0.1)
     learned, history = (
-        forecast_scores("", policy, policy.fit(fleet.before(192), task), fleet, np.arange(192, 288), task)
+        forecast_scores(policy, policy.fit(fleet.before(192), task), fleet, np.arange(192, 288), task)
         for policy in (Shifted(steps=150), FromHistory())
     )
     assert learned["pinball_cores"] < 0.9 * history["pinball_cores"]

@@ -127,7 +127,7 @@ class TwoLevels(pr.Policy):
 def test_the_scores_are_of_the_weighted_quantile(odds, pinball, coverage):
     ones = np.ones((8, 96), np.float32)  # one group of 8 cores, half in use
     fleet = synthetic_trace(vms=8, days=4).fleet._replace(cpu=ones / 2, live=ones > 0, vcpus=ones)
-    scores = forecast_scores("mine", TwoLevels(odds), None, fleet, np.arange(60, 96), pr.Task(SITE, 0.1))
+    scores = forecast_scores(TwoLevels(odds), None, fleet, np.arange(60, 96), pr.Task(SITE, 0.1))
     assert (*scores["pinball_cores"], *scores["coverage"]) == pytest.approx((pinball, coverage), 1e-4)
 
 
@@ -135,3 +135,21 @@ def test_the_scores_are_of_the_weighted_quantile(odds, pinball, coverage):
 def test_weights_that_are_no_odds_are_refused_before_a_replay(odds):
     with pytest.raises(pr.InputError, match="Policy mine gave scenarios that"):
         backtest({"mine": TwoLevels(odds)})
+
+
+def test_scenarios_that_fail_in_one_hour_of_the_day_are_refused():
+    class Gap(pr.Policy):
+        def scenarios(self, parameters, history, recent):
+            return history._replace(cores=jnp.where(recent.hour_of_week % 24 == 7, jnp.nan, history.cores))
+
+    with pytest.raises(pr.InputError, match="Policy mine gave scenarios that"):
+        backtest({"mine": Gap()})
+
+
+def test_a_back_test_by_rates_warns_that_it_leaves_the_scenarios_out():
+    class Both(Scaled):
+        def rates(self, parameters, history, present):
+            return pr.Forecast(0.0, 0.5)
+
+    with pytest.warns(UserWarning, match="mine is tested by its rates"):
+        pr.backtest(own={"mine": Both()}, policies=["none"], seeds=2, synthetic_vms=20, synthetic_days=8)
