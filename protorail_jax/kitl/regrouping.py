@@ -111,6 +111,9 @@ def regroup(
         answered = _merged(answered, min(command), max(command), head)
         point = trainer.rule.merged(before.params.prototypes[pair], (was[:, None] == pair).sum(axis=0))
         points = _with(before.params.prototypes, pair[0], point)
+        if trainer.rule.tells_kinds and not trainer.rule.learns_votes:  # logs of format 2 corrected twice
+            corrected = _keeping_rates(answered.state.with_prototypes(points), before, head, embeddings)
+            answered = answered._replace(state=corrected)
     else:
         new, members = int(np.argmin(before.alive)), embeddings[was == command.slot]
         origin[new] = command.slot

@@ -11,7 +11,9 @@ import numpy as np
 from protorail_jax.core.arrays import Array
 from protorail_jax.learning import kinds, losses
 from protorail_jax.learning.examples import Batch, Examples
+from protorail_jax.learning.host_loss import HostLoss
 from protorail_jax.learning.losses import Gates
+from protorail_jax.learning.objectives import Objective
 from protorail_jax.model import features, signature
 from protorail_jax.model.prototypes import Outputs, squared_distances
 
@@ -62,6 +64,12 @@ class FreePrototypes:
     def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
         """The [B] logits, the batch and the [B] gate that the objective scores. `gates.action` is [B]."""
         return outputs.logit, batch, gates.action
+
+    def imitation(
+        self, objective: Objective, state: Any, outputs: Outputs, batch: Batch, gates: Gates
+    ) -> Array:
+        """The `objective`'s loss under the gates, given its own `state`."""
+        return objective.loss(state, *self.gated(outputs, batch, gates))
 
     def merged(self, pair: Array, members: np.ndarray) -> Array:
         """[M] where a merge puts the [2, M] `pair`, which have [2] `members`."""
@@ -146,7 +154,7 @@ class FixedKinds(LearnedKinds):
     """
 
     learns_votes = False
-    merged = FreePrototypes.merged
+    gated, merged = FreePrototypes.gated, FreePrototypes.merged
 
     def settled(self, prototypes: Array, alive: Array, examples: Examples) -> Array:
         moved = np.array(prototypes)
@@ -156,8 +164,16 @@ class FixedKinds(LearnedKinds):
     def terms(self, prototypes: Array, alive: Array, outputs: Outputs, gates: Gates) -> tuple[Array, ...]:
         return FreePrototypes.terms(self, self.for_imitation(prototypes), alive, outputs, gates)
 
-    def gated(self, outputs: Outputs, batch: Batch, gates: Gates) -> tuple[Array, Batch, Array]:
-        return outputs.logit, batch._replace(size=gates.action * batch.size), jnp.ones_like(gates.action)
+    def imitation(
+        self, objective: Objective, state: Any, outputs: Outputs, batch: Batch, gates: Gates
+    ) -> Array:
+        """HostLoss counts in mean sizes. Logs of format 2 took that mean before the gates weighed the VMs."""
+        if not isinstance(objective, HostLoss):
+            return super().imitation(objective, state, outputs, batch, gates)
+        weighed = batch._replace(size=gates.action * batch.size)
+        growth: Any = weighed.size.mean() / batch.size.mean()
+        objective = dataclasses.replace(objective, softness=objective.softness / growth)
+        return growth * objective.loss(state, outputs.logit, weighed, jnp.ones_like(gates.action))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -194,7 +194,7 @@ def _loss(
     for_head = params._replace(prototypes=trainer.rule.for_imitation(params.prototypes))
     outputs = prototypes.outputs_of(for_head, state.alive, embeddings, trainer.head)
     own = trainer.rule.terms(params.prototypes, state.alive, outputs, gates) if trainer.slots else (0.0,) * 3
-    imitation = trainer.objective.loss(state.objective, *trainer.rule.gated(outputs, batch, gates))
+    imitation = trainer.rule.imitation(trainer.objective, state.objective, outputs, batch, gates)
     terms = Terms._make([*own, imitation])
     weighted = [weight * jnp.asarray(term) for weight, term in zip(trainer.weights, terms, strict=True)]
     return sum(weighted[1:], weighted[0]), (terms, outputs.logit)

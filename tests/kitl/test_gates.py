@@ -1,6 +1,7 @@
 """What gates alone do in `Trainer.step`, under the default policy's trainer and on planted kinds."""
 
 import dataclasses
+import types
 
 import flax.linen as nn
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from protorail_jax import kitl, learning, model
+from protorail_jax.learning.prototype_rules import FixedKinds
 from protorail_jax.policy import Task
 
 HOURS, EACH, STEPS = 60, 12, 800
@@ -110,3 +112,21 @@ def test_dropout_and_batch_statistics_act_in_training_and_a_rate_depends_on_neit
     batch, gates, _ = trainer.draw(state.key, 0, learning.neutral_gates(trainer.slots, len(KIND)), EXAMPLES)
     update = jax.jit(lambda key: trainer.update(state, batch, gates, key)[1].imitation)
     assert update(jax.random.key(0)) != update(jax.random.key(1))
+
+
+def test_with_fixed_kinds_a_gate_weighs_its_vm_as_in_logs_of_format_2():
+    rng, rule = np.random.default_rng(0), FixedKinds()
+    logit, target, size, gate = np.float32(rng.uniform([-2, 0, 1, 1], [0, 0.5, 8, 2.7], (32, 4)).T)
+    batch = DEFAULT.draw(
+        jax.random.key_data(jax.random.key(0)), 0, learning.neutral_gates(DEFAULT.slots, len(KIND)), EXAMPLES
+    ).batch._replace(target=target, size=size, slots=None)
+    given = None, types.SimpleNamespace(logit=logit), batch, learning.Gates(None, None, gate)
+
+    weight = (gate * size / size.mean()).reshape(2, 16)
+    reserved, used = (
+        (share.reshape(2, 16) * weight).sum(axis=1) for share in (jax.nn.sigmoid(logit), target)
+    )
+    expected = (reserved + 12 * 0.5 * np.logaddexp(0, (used - reserved) / 0.5)).sum() / 32
+    assert rule.imitation(learning.HostLoss(softness=0.5), *given) == pytest.approx(float(expected), rel=1e-5)
+    other = learning.CrossEntropy()
+    assert rule.imitation(other, *given) == other.loss(None, logit, batch, gate)
