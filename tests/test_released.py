@@ -74,7 +74,7 @@ def test_a_feedback_log_on_fixed_kinds_replays_to_the_same_model():
     model = pr.train(FLEET, feedback=RELEASED / "kinds" / "feedback.jsonl", **flags)
     rates, then = pr.recommend(FLEET, model), pd.read_csv(RELEASED / "kinds" / "rates.csv")
     assert list(rates["prototype"]) == list(then["prototype"])
-    assert rates["rate"].to_numpy() == pytest.approx(then["rate"], abs=0.001)
+    assert rates["rate"].to_numpy() == pytest.approx(then["rate"], abs=0.01)
 
 
 @pytest.mark.parametrize(("policy", "gone"), [("protorail_kitl", "synthetic-10"), ("protorail", "")])

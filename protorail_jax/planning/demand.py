@@ -41,13 +41,19 @@ def unknown_share(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int) -
     return float(np.ceil(100 * max(LEAST_UNKNOWN_SHARE, busiest) - 1e-3) / 100)
 
 
-def least_shares(trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int, unknown: float) -> np.ndarray:
-    """[V] A VM with under a day of history also counts for at least the most that it used."""
+def least_shares(
+    trace: Trace, vms: pd.DataFrame, basis: pd.Series, end: int, unknown: float, borrows: np.ndarray
+) -> np.ndarray:
+    """[V] A VM with under a day of history also counts for at least the most that it used.
+
+    One that [V] `borrows` the hours of others counts only for at least its own mean.
+    """
     rows = vms["row"].to_numpy()
-    is_short = window(trace.fleet.live, rows, end).sum(axis=1) < HOURS_PER_DAY
-    return basis.isin(CAUTIOUS).to_numpy() * np.maximum(
-        unknown, is_short * window(trace.fleet.cpu, rows, end).max(axis=1)
+    cpu, hours = window(trace.fleet.cpu, rows, end), window(trace.fleet.live, rows, end).sum(axis=1)
+    cautious = basis.isin(CAUTIOUS).to_numpy() * np.maximum(
+        unknown, (hours < HOURS_PER_DAY) * cpu.max(axis=1)
     )
+    return np.where(borrows, cpu.sum(axis=1) / hours.clip(1), cautious)
 
 
 def speeds_of(trace: Trace, hosts: pd.DataFrame) -> pd.Series:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import estates
 import jax
 import numpy as np
 import pandas as pd
@@ -190,6 +191,15 @@ def test_a_plan_warns_that_it_leaves_out_the_advice_of_its_checkpoint(model, tmp
     for advice in (None, advice_file(tmp_path, "target,vote\nidle-1,-1\n")):
         plan = pr.plan(TABLE, checkpoint=tmp_path / "model", advice=advice, host_cores=16)
         assert ("not its 1 row of advice" in " ".join(plan.summary["warnings"])) == (advice is None)
+
+
+def test_a_busy_new_vm_does_not_borrow_its_way_below_its_own_use(model, tmp_path):
+    pr.save_checkpoint(model, tmp_path / "model")
+    given = estates.cluster(host=["h0"] + ["h1"] * 11, memory_gb=1, share=np.array([[0.95]] + [[0.1]] * 11))
+    given["data"] = given["data"][165:]
+    assert pr.plan(**given, checkpoint=tmp_path / "model").hosts["mean_before"][0] == pytest.approx(
+        0.95 * 4 / 20
+    )
 
 
 def test_a_target_that_matches_nothing_is_refused_with_the_kinds(tmp_path):
