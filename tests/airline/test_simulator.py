@@ -82,7 +82,7 @@ def test_assumptions_that_cannot_give_the_data_are_refused():
 @pytest.mark.slow
 def test_a_job_travels_to_a_worker_that_lacks_the_study():
     """As on Ray, where the user's modules go by value."""
-    cloudpickle = pytest.importorskip("ray.cloudpickle")
+    cloudpickle = pytest.importorskip("cloudpickle")  # Ray's own copy would load Ray before its fixture
     options, panel = AirlineOptions(flights=5, world="reported"), synthetic_panel(carriers=4, years=4)
     job = study.AirlineJob(policies.moving_average, options, {}, 0.001, (0,))
     expected = job(panel)["results"]["profit"].sum()

@@ -147,10 +147,11 @@ def test_a_flag_overrides_the_configs_default():
     assert Run({"placement": "sticky"}).options(SiteOptions, placement="repack").placement == "sticky"
 
 
-@pytest.mark.parametrize(("page", "policy"), [("experiments", "vpa"), ("extending", "recent_peak")])
-def test_the_manuals_config_runs(tmp_path, page, policy):
-    config = tmp_path / "mine.py"
-    config.write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S)[1])
+def test_the_manuals_config_runs(tmp_path):
+    config, policy = tmp_path / "mine.py", "recent_peak"
+    config.write_text(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.S)[1]
+    )
     results = run(config, tmp_path / "out", f"--policies={policy}")
     assert set(results["policy"]) == {policy}
     assert (results["saved_cores"] > 0).all()

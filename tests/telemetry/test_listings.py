@@ -212,6 +212,7 @@ esac""")
     vm = {
         "name": "web",
         "unique_id": "0a",
+        "shrunk": False,
         "role": "",
         "host": "cmp1.example",
         "planned_host": "cmp2.example",
