@@ -178,7 +178,7 @@ def _cluster(
         needs.end,
         vms["vcpus"].to_numpy() * ~basis.isin(demand.NO_ROOM).to_numpy(),
         demand.measured_speeds(trace, vms, estate.hosts, needs.end),
-        demand.least_shares(trace, vms, basis, needs.end, needs.unknown_share, (lender >= 0).any(axis=1)),
+        demand.least_shares(trace, vms, basis, needs.end, needs.unknown_share, lender.max(axis=1) >= 0),
         advised,
         lender,
     )
