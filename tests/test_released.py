@@ -47,6 +47,7 @@ def test_an_adversarial_checkpoint_has_its_own_caution_range():
     assert pr.load_checkpoint(RELEASED / "ail").policy.caution_range == (0.8, 64.0)
 
 
+@pytest.mark.slow
 def test_a_feedback_log_replays_to_the_same_model():
     flags = {"steps": 100, "query_budget": 3, "risk": 0.01, "host_cores": 32}
     model = pr.train(FLEET, policy="protorail_kitl", feedback=RELEASED / "train" / "feedback.jsonl", **flags)
@@ -69,6 +70,7 @@ def test_a_checkpoint_with_fixed_kinds_and_votes_on_them_gives_the_same_rates():
     pd.testing.assert_frame_equal(rates[columns], then[columns], atol=1e-5, check_dtype=False)
 
 
+@pytest.mark.slow
 def test_a_feedback_log_on_fixed_kinds_replays_to_the_same_model():
     flags = {"steps": 100, "prototypes": 4, "action_threshold": 0, "risk": 0.01, "host_cores": 32}
     model = pr.train(FLEET, feedback=RELEASED / "kinds" / "feedback.jsonl", **flags)

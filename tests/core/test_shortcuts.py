@@ -84,6 +84,7 @@ def test_a_memo_works_out_again_only_the_hours_whose_window_changed(monkeypatch)
     assert worked_out(empty, FLEET, HOURS) == worked_out(empty, FLEET, HOURS) == [*HOURS]
 
 
+@pytest.mark.slow
 def test_a_learner_forecasts_its_rates_from_shared_features_unless_they_are_overridden():
     class Fixed(PrototypePolicy):
         def rates(self, parameters, history, present):

@@ -43,6 +43,7 @@ def test_power_counts_toward_the_cost_in_the_hosts_currency():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_the_cost_is_the_exact_optimum_and_the_bound_is_below_it(seed):
     result = compared(seed)
     assert result["lower_bound"] <= result["optimum"] * (1 + 1e-6) and result["kept"] == result["optimum"]
@@ -126,6 +127,7 @@ def test_a_wave_may_use_the_spare_but_not_pass_the_risk():
 
 
 @pytest.mark.parametrize("seed", [2, 4])
+@pytest.mark.slow
 def test_the_waves_of_a_random_estate_keep_the_rules(seed):
     given = dict(zip(("data", "inventory", "hosts"), random_estate(seed), strict=True))
     plan = pr.plan(**given, goal="patch", risk=0.01)
@@ -148,7 +150,8 @@ def uneven_estate(seed):
     return {"data": data.assign(mem_peak=0.3), "inventory": vms, "hosts": hosts}
 
 
-@pytest.mark.parametrize(("seed", "max_moves"), [(0, None), pytest.param(1, 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "max_moves"), [(0, None), (1, 3)])
+@pytest.mark.slow
 def test_every_what_if_holds_when_it_is_planned(seed, max_moves):
     given = uneven_estate(seed)
     kinds = pd.DataFrame({"host": ["small", "large"], "cores": [16, 48], "memory_gb": [192, 384]})
@@ -183,6 +186,7 @@ def test_every_what_if_holds_when_it_is_planned(seed, max_moves):
         assert summary["goal_met"] and summary["moves"] == 0
 
 
+@pytest.mark.slow
 def test_a_refresh_is_priced_year_by_year():
     kinds = pd.DataFrame({"host": ["small", "large"], "cores": [8, 32], "memory_gb": [50, 200]})
     kinds = kinds.assign(price=[2000, 9000], cost_per_year=100, watts_idle=100, watts_full=100)

@@ -39,6 +39,7 @@ def test_the_default_goes_by_size_and_shows_what_use_would_free():
     assert pr.plan(**given, memory="used").moves.empty
 
 
+@pytest.mark.slow
 def test_peaks_add_up_only_if_they_come_within_a_day():
     def kept(days):
         held = np.full((48, 504), 0.1)
@@ -85,6 +86,7 @@ def test_needs_bound_the_odds_of_running_out():
     assert (used > ram).mean() <= risk and ram < 0.7 * size.sum()
 
 
+@pytest.mark.slow
 def test_a_host_that_ran_out_in_a_past_week_withholds_the_scripts():
     given = full_cluster(np.repeat([0.2, 0.2, 0.9], 168), hours=504)
     summary = pr.plan(**given, memory="used").summary

@@ -50,6 +50,7 @@ def test_a_single_hot_hour_is_dated():
     assert loads(load, 0.85)["before"]["h"]["when"] == "Hot in 1 hour, the last on Mon 02 Mar, 01:00"
 
 
+@pytest.mark.slow
 def test_a_good_stop_needs_no_further_move(hot_on_mondays):
     plan, given, _ = hot_on_mondays
     stops = plan.moves[plan.moves["good_stop"] == "yes"]

@@ -35,6 +35,7 @@ def checked(seed):
     return "freed" if plan.summary["hosts_freed"] else "kept" if plan.summary["goal_met"] else "short"
 
 
+@pytest.mark.slow
 def test_every_step_is_valid_every_loss_is_survived_and_a_second_plan_is_empty():
     seeds = 300 if os.environ.get("PROTORAIL_TEST_FULL") else 10
     outcomes = [checked(seed) for seed in range(seeds)]
