@@ -1,10 +1,11 @@
 """A checkpoint's arrays in an Orbax folder."""
 
 import contextlib
-import errno
 import hashlib
 import logging
 import os
+import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,11 @@ def write(arrays: dict[str, Any], state: Path) -> dict[str, str | None]:
         if arrays:
             with _quiet_orbax():
                 orbax.save(state, arrays)
-    except ValueError as error:  # as Orbax's storage layer reports a full disk
-        raise OSError(errno.EIO, f"The arrays cannot be written ({str(error)[:600]})") from error
+    except Exception as error:  # Orbax's storage layer has the system's error only in its text
+        time.sleep(0.5)  # its other writes cannot be joined, and a late one would bring the folder back
+        if not (code := re.search(r"os_error_code='(\d+)'", f"{error} {error.__cause__}")):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
     for marker in state.rglob("commit_success.txt"):  # Orbax notes this machine's path there
         marker.write_text("Checkpoint commit was successful", encoding="utf-8")
     paths = sorted(filter(Path.is_file, state.rglob("*")))
