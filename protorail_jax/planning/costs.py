@@ -15,12 +15,17 @@ def or_zero(figures: pd.Series) -> pd.Series:
     return figures if figures.notna().any() else figures.fillna(0)
 
 
+def _fixed_cost(hosts: pd.DataFrame, options: PlanOptions) -> pd.Series:
+    """A year's, of hosts that have their `licensed_cores`."""
+    return or_zero(hosts["cost_per_year"]) + options.licence_per_core * hosts["licensed_cores"]
+
+
 def with_costs(hosts: pd.DataFrame, options: PlanOptions) -> pd.DataFrame:
     """Adds `licensed_cores`, and for a year the `fixed_cost` with licences and the `idle_cost` of power."""
     cores = np.maximum(hosts["cores"], hosts["sockets"].fillna(1) * options.socket_minimum)
+    hosts = hosts.assign(licensed_cores=cores)
     return hosts.assign(
-        licensed_cores=cores,
-        fixed_cost=or_zero(hosts["cost_per_year"]) + options.licence_per_core * cores,
+        fixed_cost=_fixed_cost(hosts, options),
         idle_cost=options.kwh_price and options.kwh_price * KWH_A_WATT_YEAR * or_zero(hosts["watts_idle"]),
     )
 
@@ -53,6 +58,5 @@ def savings(hosts: pd.DataFrame, options: PlanOptions) -> dict[str, float | None
     kept, freed = on[on["role"] != "freed"], on["role"] == "freed"
     before, after = kilowatt_hours(on, on["mean_before"]), kilowatt_hours(kept, kept["mean_after"])
     kwh = before - after if freed.any() and before is not None and after is not None else None
-    fixed = or_zero(on["cost_per_year"]) + options.licence_per_core * on["licensed_cores"]
-    cost = fixed[freed].sum(skipna=False) + options.kwh_price * (kwh or 0)
+    cost = _fixed_cost(on, options)[freed].sum(skipna=False) + options.kwh_price * (kwh or 0)
     return {"cost_per_year": float(cost) if cost > 0 else None, "kwh_per_year": kwh}

@@ -50,21 +50,16 @@ def _week(
     begun = [cluster if estate.is_new else starting_from(cluster, placement) for cluster in clusters]
     layouts = [outcome.layout for outcome in search.plans(begun, options.max_moves, spread)]
     hosts = findings.hosts_table(then, layouts, list(map(findings.keep_of, layouts)))
-    moved = (findings.hot_hours(then, each.cluster, each.host, stop, HOURS_PER_WEEK) for each in layouts)
-    unmoved = (findings.hot_hours(then, each, each.vms.host, stop, HOURS_PER_WEEK) for each in clusters)
-    (hot, hours), (hot_unmoved, hours_unmoved) = (
-        np.hstack(list(each)).sum(axis=1) for each in (moved, unmoved)
-    )
+    moved = findings.hot_totals(then, ((each.cluster, each.host) for each in layouts), stop, HOURS_PER_WEEK)
+    unmoved = findings.hot_totals(then, ((each, each.vms.host) for each in clusters), stop, HOURS_PER_WEEK)
     facts = {
         "planned_at": f"{estate.trace.timestamps(start)}Z",
         "hosts_kept": int((hosts["keep"] == "yes").sum()),
         "hosts_freed": int((hosts["role"] == "freed").sum()),
         "moves": int(sum(map(ordering.migrations, layouts))),
         "expected": findings.mean_risk(hosts, "after") or 0.0,
-        "hot_host_hours": int(hot),
-        "host_hours": int(hours),
-        "hot_rate": float(hot / max(hours, 1)),
-        "hot_rate_unmoved": float(hot_unmoved / hours_unmoved) if hours_unmoved else None,
+        **moved,
+        "hot_rate_unmoved": unmoved["hot_rate"] if unmoved["host_hours"] else None,
         "vms_left_out": len(estate.vms) - len(then.vms),
     }
     if any(layout.cluster.limits.by_use for layout in layouts):

@@ -1,7 +1,7 @@
 """A plan as tables: each host before and after, and the placement."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -57,6 +57,14 @@ def hot_hours(
     )
     counts = totals(live[: len(host)], host, len(names)) > 0
     return (hot & counts).sum(axis=1), counts.sum(axis=1)
+
+
+def hot_totals(
+    estate: Estate, placed: Iterable[tuple[Cluster, np.ndarray]], end: int, hours: int
+) -> dict[str, float]:
+    """`hot_hours` over all hosts of the clusters, each with its [V] hosts, as plan.json has them."""
+    hot, counted = np.hstack([hot_hours(estate, *each, end, hours) for each in placed]).sum(axis=1)
+    return {"hot_host_hours": int(hot), "host_hours": int(counted), "hot_rate": float(hot / max(counted, 1))}
 
 
 def hours_out_of_memory(estate: Estate, layout: Layout, end: int, hours: int) -> int:

@@ -100,11 +100,7 @@ def _moves_made(previous: Previous, estate: Estate) -> Facts:
 
 
 def _hot_hours(estate: Estate, clusters: list[Cluster], hours: int) -> Facts:
-    each = [
-        findings.hot_hours(estate, cluster, cluster.vms.host, estate.hours, hours) for cluster in clusters
-    ]
-    hot, counted = np.hstack(each).sum(axis=1)
-    return {"hot_host_hours": int(hot), "host_hours": int(counted), "hot_rate": float(hot / max(counted, 1))}
+    return findings.hot_totals(estate, ((each, each.vms.host) for each in clusters), estate.hours, hours)
 
 
 def _surprises(estate: Estate, hours: int) -> list[Facts]:

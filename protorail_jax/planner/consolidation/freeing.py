@@ -104,7 +104,7 @@ def _frees_many(layout: Layout, keep: np.ndarray, price: float) -> bool:
 def free_hosts(layout: Layout, keep: np.ndarray) -> None:
     """Many at once if it can; else one, alone or in exchange for a better one; else for any cheaper set."""
     cluster, keep = layout.cluster, keep & layout.cluster.hosts.usable
-    price = cluster.hosts.cost[keep].sum() * (1 - 1e-9)
+    price = price_of(cluster, keep) * (1 - 1e-9)
     if _frees_many(layout, keep, price):
         return
     hosts = few_of_a_kind(cluster, _to_free(layout, keep), TRIES_A_KIND)[:MOST_TRIES]
