@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, PartitionSpec
 
@@ -112,6 +112,23 @@ def lane_by_lane(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
     For loops over large arrays: vmap would copy them in every step, and make each lane wait for the slowest.
     """
     return sequential_vmap(function) if jax.default_backend() == "cpu" else function
+
+
+def under_vmap(other: Callable[..., ResultT]) -> Callable[[Callable[..., ResultT]], Callable[..., ResultT]]:
+    """Decorates a function, so that vmap maps `other` in its place. The two must give the same results."""
+
+    def rule(_: int, batched: list[Any], *arguments: Any) -> tuple[ResultT, Any]:
+        results = jax.vmap(other, jax.tree.map(lambda is_so: 0 if is_so else None, tuple(batched)))(
+            *arguments
+        )
+        return results, jax.tree.map(lambda _: True, results)
+
+    def decorate(function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+        either = custom_vmap(function)
+        either.def_vmap(rule)
+        return either
+
+    return decorate
 
 
 def side_by_side(function: Callable[[ItemT], ResultT], items: ItemT) -> ResultT:

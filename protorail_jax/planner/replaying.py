@@ -23,6 +23,7 @@ from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.control import GAIN, Control, Controller
 from protorail_jax.simulator.environment import Action, State, environment_of, environment_over, reset
 from protorail_jax.simulator.hosts import row_of
+from protorail_jax.simulator.hour import Hour
 from protorail_jax.simulator.replaying import Replayed, run
 from protorail_jax.simulator.workload import Workload, new_periods
 
@@ -192,7 +193,7 @@ def replay(
 
     Memory = tuple[Array, sizing.Review]  # the rates in force, and the last review
 
-    def place(memory: Memory, state: State, caution: Array) -> tuple[Memory, Action]:
+    def place(memory: Memory, state: State, _: Hour, caution: Array) -> tuple[Memory, Action, None]:
         (rate, problem, target), gap = situation(memory[0], state, caution), review_gaps[state.hour]
 
         def reviewed() -> sizing.Review:
@@ -203,7 +204,7 @@ def replay(
         packed, open, tried = each_lane(_make_moves)(
             problem, state.host, review.open, state.moves_left, tuning.least_gain, noise
         )
-        return (rate, review._replace(open=open)), Action(packed.host, rate, tried=tried)
+        return (rate, review._replace(open=open)), Action(packed.host, rate, tried=tried), None
 
     state, rate = reset(environment, start)[0], jnp.ones(vms)
     open = sizing.vms_on(state.host if start is None else start, slots) > 0

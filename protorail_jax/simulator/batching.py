@@ -12,6 +12,7 @@ from protorail_jax.core.padding import round_size
 
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
 CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
+KERNEL_LANES = 32
 CPU_FEWEST_PLANNED_LANES = 4  # in a thread; fewer take less time than their scenarios
 CPU_BATCH_VMS = 256
 CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap only slows them
@@ -88,9 +89,12 @@ def planned_shares_a_seed(seed: np.ndarray) -> int:
     return max(threads // len(set(seed)), 1)
 
 
-def lanes_a_call(lanes: int) -> int:
-    """Even shares of `lanes`, rounded up so that calibration and the test mostly compile once."""
+def lanes_and_calls(lanes: int, in_kernel: bool) -> tuple[int, int]:
+    """A call's width, at which calibration and the test mostly compile once, and the number of calls."""
+    if in_kernel:  # it skips its spare lanes, so one width serves, and each core gets as many calls
+        return KERNEL_LANES, min(-(-lanes // (KERNEL_LANES * cores())) * cores(), lanes)
     most, step = (CPU_LANES, CPU_LANES) if jax.default_backend() == "cpu" else (ACCELERATOR_LANES, 32)
     devices = jax.local_device_count()
     calls = -(-lanes // (most * devices))
-    return -(-lanes // (calls * step * devices)) * step * devices
+    width = -(-lanes // (calls * step * devices)) * step * devices
+    return width, -(-lanes // width)

@@ -40,7 +40,6 @@ class Environment:
     budget: Budget  # [T] each
     amounts: Array  # [T, V, 3 + N] to sum by host: 1, memory now and next hour, and use in each slot
     slots: int = dataclasses.field(metadata={"static": True})  # H
-    in_kernel: bool = dataclasses.field(metadata={"static": True})  # steps stand in `as_one_kernel`
 
 
 class State(NamedTuple):
@@ -79,14 +78,23 @@ class Action(NamedTuple):
     tried: Numeric = 0  # [] moves to charge at least, for a search that pays for each of its steps
 
 
-def environment_over(hours: Hour, site: Site, slots: int, in_kernel: bool = False) -> Environment:
+class Tally(NamedTuple):
+    """What each of H hosts holds under an action."""
+
+    vms: Array  # [H]
+    memory: Array  # [H] MiB
+    next_memory: Array  # [H] MiB that those VMs need an hour later
+    used: Array  # [N, H] millicores in each slot
+
+
+def environment_over(hours: Hour, site: Site, slots: int) -> Environment:
     """`environment_of` for [T] `hours` that are already in integers."""
     live = hours.requested > 0
     accrued = jnp.round(site.moves_per_mille * live.sum(axis=1)).astype(jnp.int32).clip(max=_MOST_ACCRUED)
     budget = Budget(accrued, jnp.maximum(accrued * HOURS_PER_DAY, site.moves_kept * MOVE_UNITS))
     sizes = jnp.stack([live, hours.memory, jnp.roll(hours.memory, -1, axis=0)], axis=2)
     amounts = jnp.concatenate([sizes, hours.used.swapaxes(1, 2)], axis=2)
-    return Environment(hours, site, budget, amounts, slots, in_kernel)
+    return Environment(hours, site, budget, amounts, slots)
 
 
 def environment_of(workload: Workload, hosts: Hosts, options: SiteOptions = SiteOptions()) -> Environment:
@@ -104,6 +112,10 @@ def environment_of(workload: Workload, hosts: Hosts, options: SiteOptions = Site
     chex.assert_shape(workload.cpu, (steps, ..., vms))
     clear = new_periods(np.arange(steps), options.period_hours) & (options.placement == "repack")
     return environment_over(in_integers(workload, clear), site_of(options, hosts), len(hosts.cores))
+
+
+def _moves(state: State, host: Array) -> Array:
+    return jnp.sum((state.host != NO_HOST) & (host != state.host))
 
 
 def _on_outgrown_host(state: State, limits: Limits) -> Array:
@@ -175,41 +187,47 @@ def step(
     action = action if isinstance(action, Action) else Action(action)
     chex.assert_equal_shape([action.host, state.host])
     chex.assert_type(action.host, int)
-    site, slots, in_kernel = environment.site, environment.slots, environment.in_kernel
-    hour, budget, amounts = row_of((environment.hours, environment.budget, environment.amounts), state.hour)
+    slots, (hour, amounts) = environment.slots, row_of((environment.hours, environment.amounts), state.hour)
     live = hour.requested > 0
     host = jnp.where(
         live & (action.host >= 0) & (action.host < slots), action.host.astype(jnp.int32), NO_HOST
     )
     # On a CPU, vmap would copy the amounts for each lane, and take both sides of a `cond`.
-    by_host = lane_by_lane(lambda rows, host: totals(rows.T, host, slots, in_kernel))
-    held = by_host(amounts, host)
-    vms, memory, next_memory, over = held[0], held[1], held[2], held[3:].max(axis=0) - site.hot
-
-    moves = jnp.sum((state.host != NO_HOST) & (host != state.host))
-    invalid = (vms.sum() < live.sum()) | jnp.any(memory > site.limits.memory)
-    invalid |= lane_by_lane(_overspends)(state, host, site.limits, ~hour.clear * moves)
+    by_host = lane_by_lane(lambda rows, host: totals(rows.T, host, slots))
+    held, moves = by_host(amounts, host), _moves(state, host)
+    invalid = lane_by_lane(_overspends)(state, host, environment.site.limits, ~hour.clear * moves)
     reserved = action.reserved
     if reserved is None:
         reserved = by_host(reserve(hour, action.rate).cpu, host)
         invalid |= jnp.any(live & (jnp.clip(action.rate, 0, 1) != action.rate))
     else:
         invalid |= ~jnp.all(reserved >= 0)
+    action, tally = action._replace(host=host, reserved=reserved), Tally(held[0], held[1], held[2], held[3:])
+    state, outcome = score(environment, state._replace(void=state.void | invalid), action, tally)
+    return state, _observe(environment, state), outcome
+
+
+def score(environment: Environment, state: State, action: Action, tally: Tally) -> tuple[State, Outcome]:
+    """The rest of `step`, for an action that has `reserved`, is within the budget, and is summed by host."""
+    site, slots, reserved = environment.site, environment.slots, action.reserved
+    assert reserved is not None
+    hour, budget = row_of((environment.hours, environment.budget), state.hour)
+    live, moves, over = hour.requested > 0, _moves(state, action.host), tally.used.max(axis=0) - site.hot
+    invalid = (tally.vms.sum() < live.sum()) | jnp.any(tally.memory > site.limits.memory)
     void = state.void | invalid | (state.hour >= len(environment.amounts))
 
     outcome = Outcome(
-        hosts=jnp.where(void, slots, jnp.sum(vms > 0)),
+        hosts=jnp.where(void, slots, jnp.sum(tally.vms > 0)),
         hot=jnp.where(void, slots, jnp.sum(over > 0)),
         over_cores=jnp.where(void, hour.used.max(axis=0).sum(), jnp.maximum(over, 0).sum()) / 1000,
         saved_cores=jnp.where(void, 0, hour.requested.sum() - reserved.sum()) / 1000,
         moves=jnp.where(void, live.sum(), moves),
-        memory_bound=jnp.sum(memory / site.limits.memory > reserved / site.limits.cpu),
+        memory_bound=jnp.sum(tally.memory / site.limits.memory > reserved / site.limits.cpu),
         out_of_slots=void,
     )
 
     next_hour, next_budget = row_of((environment.hours, environment.budget), state.hour + 1)
     charged = jnp.maximum(~hour.clear * moves, action.tried)
     kept = jnp.minimum(state.move_budget - charged * MOVE_UNITS, budget.most_kept)
-    host = jnp.where(next_hour.requested > 0, host, NO_HOST)
-    state = State(state.hour + 1, host, next_memory, kept + next_budget.accrued, void)
-    return state, _observe(environment, state), outcome
+    host = action.host | (next_hour.requested - 1) >> 31  # NO_HOST where it departs; bools are slower
+    return State(state.hour + 1, host, tally.next_memory, kept + next_budget.accrued, void), outcome

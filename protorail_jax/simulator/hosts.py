@@ -4,7 +4,7 @@ CPU is in millicores and memory in MiB, both int32, so that fits and ties agree 
 VMs and hosts are always the last axis, which is the one that CPUs vectorise.
 """
 
-from collections.abc import Callable
+import itertools
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
+from protorail_jax.core.devices import under_vmap
 
 TreeT = TypeVar("TreeT")
 NO_HOST = -1
@@ -34,6 +35,8 @@ class Load(NamedTuple):
     memory: Array  # [N] MiB
     burst: Array | None = None  # [D, N] signature, for a packer that reads bursts
     covariance: HostCovariance | None = None
+    vms: Array | None = None  # [N] how many, in a replay that moves or tallies them
+    used: Array | None = None  # [slots, N] millicores, in a tally, which only built-in packers keep
 
 
 class Limits(NamedTuple):
@@ -55,11 +58,19 @@ def committed(load: Load, limits: Limits) -> Array:
     return load.cpu + jnp.minimum(held_back, load.covariance.headroom)
 
 
-def add(hosts: Load, host: Array, vm: Load, sign: int = 1) -> Load:
-    """Puts `vm` on `host`, or takes it off. A one-hot update, because a scatter is slow inside loops."""
-    here = np.arange(len(hosts.cpu)) == host
+def _add_by_mask(hosts: TreeT, host: Array, vm: TreeT, sign: Numeric) -> TreeT:
+    here = np.arange(len(jax.tree.leaves(hosts)[0])) == host
     return jax.tree.map(
         lambda held, brought: jnp.where(here, held + sign * brought[..., None], held), hosts, vm
+    )
+
+
+@under_vmap(_add_by_mask)  # since an update in place would be a scatter, which is slow inside loops
+def add(hosts: TreeT, host: Array, vm: TreeT, sign: Numeric) -> TreeT:
+    """Puts `vm` on `host` with a `sign` of 1, or takes it off with -1. NO_HOST changes nothing."""
+    at, sign = host.astype(jnp.uint32), sign * (host != NO_HOST)  # unsigned, it has one bound to check
+    return jax.tree.map(
+        lambda held, brought: with_one(held, at, load_of(held, at) + sign * brought), hosts, vm
     )
 
 
@@ -95,28 +106,29 @@ def first_least(values: Array) -> Array:
     return jnp.where(values == values.min(), jnp.arange(len(values)), len(values)).min()
 
 
-def _vm_by_vm(combine: Callable[[Any, Any], Any], vms: Any, host: Array, capacity: int) -> Any:
-    """Combines the VMs of each host in a loop, since a loop compiled as one kernel cannot scatter."""
-    last_row = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
+def _vm_by_vm(vms: Any, host: Array, capacity: int) -> Any:
+    """`totals` of int32 [V] or [rows, V] fields in a loop, since a single kernel cannot scatter."""
+    fields, structure = jax.tree.flatten(vms)
+    last = 2 ** capacity.bit_length() - 1  # NO_HOST is masked to it, which spares a check of bounds
+    first_rows = np.cumsum([0, *(field.size // len(host) for field in fields)], dtype=np.uint32)
 
-    def take_in(held: Any, vm: tuple[Array, Any]) -> tuple[Any, None]:
-        at, brought = vm[0].astype(jnp.uint32) & last_row, vm[1]
-        held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the rows
-        row = combine(row_of(held, at), brought)
-        return jax.tree.map(lambda rows, row: with_row(rows, at, row), held, row), None
-
-    def take_block(start: Numeric, count: int, held: Any) -> Any:
-        block = jax.tree.map(
-            lambda rows: lax.dynamic_slice_in_dim(rows, start, count, allow_negative_indices=False),
-            (host, vms),
-        )
-        return lax.scan(take_in, held, block, unroll=count == size)[0]
+    def take_block(start: Numeric, count: int, held: Array) -> Array:
+        hosts, *blocks = (lax.dynamic_slice_in_dim(each, start, count, -1) for each in (host, *fields))
+        blocks = list(map(jnp.atleast_2d, blocks))
+        for vm, (row, block) in itertools.product(range(count), zip(first_rows, blocks, strict=False)):
+            # Neighbours add to two tables, so that neither waits for the other's sum.
+            at = np.uint32(vm % 2), row, hosts[vm].astype(jnp.uint32) & last
+            held = lax.optimization_barrier(held)  # or JAX 0.12 fuses unrolled steps, and copies the table
+            sums = lax.dynamic_slice(held, at, (1, len(block), 1)) + block[None, :, vm : vm + 1]
+            held = lax.dynamic_update_slice(held, sums, at)
+        return held
 
     size = min(len(host) // 32 + 1, 16)  # of a block, which is unrolled; a small cluster compiles less
-    vms, (blocks, rest) = jax.tree.map(jnp.transpose, vms), divmod(len(host), size)
-    held = jax.tree.map(lambda rows: jnp.zeros((last_row + 1, *rows.shape[1:]), rows.dtype), vms)
-    held = lax.fori_loop(0, blocks, lambda block, held: take_block(block * size, size, held), held)
-    return jax.tree.map(lambda rows: rows[:capacity].T, take_block(blocks * size, rest, held))
+    (blocks, rest), held = divmod(len(host), size), jnp.zeros((2, first_rows[-1], last + 1), jnp.int32)
+    held = lax.fori_loop(0, blocks, lambda at, held: take_block(jnp.uint32(at) * size, size, held), held)
+    one, other = take_block(blocks * size, rest, held)[..., :capacity]
+    sums = zip(jnp.split(one + other, first_rows[1:-1]), fields, strict=True)
+    return jax.tree.unflatten(structure, [own.reshape(*field.shape[:-1], capacity) for own, field in sums])
 
 
 def joined(hosts: Any, vm: Any) -> Any:
@@ -126,14 +138,5 @@ def joined(hosts: Any, vm: Any) -> Any:
 def totals(vms: Any, host: Array, capacity: int, in_kernel: bool = False) -> Any:
     """Sums each [..., V] field by host; VMs on NO_HOST count nowhere."""
     if in_kernel:
-        return _vm_by_vm(joined, vms, host, capacity)
+        return _vm_by_vm(vms, host, capacity)
     return jax.tree.map(lambda field: jax.ops.segment_sum(field.T, host, capacity).T, vms)
-
-
-def count_and_largest(sizes: Array, host: Array, capacity: int, in_kernel: bool) -> tuple[Array, Array]:
-    """[H] the VMs on each host, and the largest of their [V] sizes."""
-    if in_kernel:
-        return _vm_by_vm(
-            lambda held, vm: (held[0] + 1, jnp.maximum(held[1], vm[1])), (sizes, sizes), host, capacity
-        )
-    return totals(jnp.ones_like(sizes), host, capacity), jax.ops.segment_max(sizes, host, capacity)

@@ -20,6 +20,13 @@ class Queue(NamedTuple):
     length: Array  # []
 
 
+class Changes(NamedTuple):
+    """The live VMs that depart after an hour, or whose memory then changes."""
+
+    rows: Array  # [V, 3] the first `length` hold a VM, the MiB that it gains, and -1 if it departs or else 0
+    length: Array  # []
+
+
 class Hour(NamedTuple):
     """What one hour brings, whatever the policy. Sizes are 0 for a VM that is not live."""
 
@@ -30,6 +37,7 @@ class Hour(NamedTuple):
     burst: Array | None = None  # [V, D] signatures, for the spreading packer
     order: Array | None = None  # [V] VMs that wait are placed by rising order
     queue: Queue | None = None  # in its place: that order worked out beforehand, which spares a sort an hour
+    changes: Changes | None = None  # spares a pass over the VMs an hour
 
 
 class Outcome(NamedTuple):

@@ -1,8 +1,9 @@
 """Moving placed VMs: those that growing memory forces out, then relief and consolidation on a budget."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -14,7 +15,6 @@ from protorail_jax.simulator.hosts import (
     Load,
     add,
     committed,
-    count_and_largest,
     first_least,
     load_of,
     with_one,
@@ -27,7 +27,7 @@ RELIEF_TOLERANCE = 0.03
 DRAIN_SLACK = 0.25
 # Drains leave this many hours' worth of the move budget unspent, since a rise in load needs many at once.
 RELIEF_RESERVE_HOURS = 21
-_HUGE = 2**30
+_HUGE, _UNKNOWN = 2**30, -1
 
 
 class Placed(NamedTuple):
@@ -46,7 +46,7 @@ def _smallest_that_covers(size: Array, among: Array, excess: Array) -> Array:
 def _move(placed: Placed, vm: Array, load: Load, source: Array, target: Array) -> Placed:
     return Placed(
         host=with_one(placed.host, vm, target),
-        hosts=add(add(placed.hosts, source, load, sign=-1), target, load),
+        hosts=add(add(placed.hosts, source, load, -1), target, load, 1),
         moves=placed.moves + (target != source),
     )
 
@@ -64,9 +64,43 @@ def evict_for_memory(packer: Packer, placed: Placed, vms: Load, limits: Limits) 
     return lax.while_loop(lambda placed: jnp.any(placed.hosts.memory > limits.memory), evict, placed)
 
 
+def _to_drain(
+    hosts: Load, room: Array, limits: Limits, largest: Array, largest_on: Callable[[Array], Array]
+) -> tuple[Array, Array, Array]:
+    """Of the hosts whose VMs fit elsewhere, the one with the fewest; whether there is one; and `largest`.
+
+    That is the size of each host's largest VM. Where it is _UNKNOWN and matters, `largest_on` measures it.
+    """
+    assert hosts.vms is not None
+    count, roomiest = hosts.vms, jnp.arange(len(room)) == first_least(-room)
+    most_memory = jnp.max(limits.memory)
+    memory_share = limits.memory / most_memory
+    memory_fits = jnp.sum(hosts.memory / most_memory) <= ((count > 0) * memory_share).sum() - memory_share
+    drainable = (count > 0) & _room_to_drain(room, limits) & memory_fits
+    most_elsewhere = jnp.where(roomiest, jnp.where(roomiest, 0, room).max(), room.max())
+    most_elsewhere = jnp.where(drainable, most_elsewhere, -_HUGE)
+    Choice = tuple[Array, Array, Array]
+
+    def choice(largest: Array) -> Choice:
+        source = first_least(jnp.where(largest <= most_elsewhere, count, _HUGE))
+        return source, load_of(largest, source) <= load_of(most_elsewhere, source), largest
+
+    def unmeasured(chosen: Choice) -> Array:
+        return chosen[1] & (load_of(chosen[2], chosen[0]) == _UNKNOWN)
+
+    def measure(chosen: Choice) -> Choice:
+        return choice(with_one(chosen[2], chosen[0], largest_on(chosen[0])))
+
+    return lax.while_loop(unmeasured, measure, choice(largest))
+
+
+def _room_to_drain(room: Array, limits: Limits) -> Array:
+    return room.sum() >= limits.cpu + (DRAIN_SLACK * limits.cpu).astype(jnp.int32)
+
+
 def rebalance(
     packer: Packer,
-    placed: Placed,
+    start: Placed,
     vms: Load,
     limits: Limits,
     state: State,
@@ -81,45 +115,36 @@ def rebalance(
     # A small cluster saves up only a few moves, and one of them must be free for drains.
     in_hand = jnp.minimum(budget.accrued * RELIEF_RESERVE_HOURS, budget.most_kept - MOVE_UNITS) // MOVE_UNITS
     allowance, drain_allowance = state.moves_left, state.moves_left - in_hand
-    size = committed(vms, limits)
+    size, slots = committed(vms, limits), len(start.hosts.cpu)
     tolerance = jnp.asarray(RELIEF_TOLERANCE * limits.cpu).astype(jnp.int32)
-    slack = (DRAIN_SLACK * limits.cpu).astype(jnp.int32)
-    most_memory = jnp.max(limits.memory)
-    memory_share = limits.memory / most_memory
-    index = jnp.arange(len(placed.hosts.cpu))
+    Carry = tuple[Placed, Array, Array]
 
-    def move_one(largest: Array, carry: tuple[Placed, Array, Array]) -> tuple[Placed, Array, Array]:
-        placed, count, _ = carry  # of VMs on each host
-        in_use = count > 0
-        load_now = committed(placed.hosts, limits)
-        excess = jnp.where((count > 1) & (load_now - limits.cpu > tolerance), load_now - limits.cpu, 0)
+    def largest_on(source: Array) -> Array:
+        return jnp.where(start.host == source, size, 0).max()
+
+    def move_one(carry: Carry) -> Carry:
+        placed, largest, _ = carry
+        hosts, count = placed.hosts, placed.hosts.vms
+        assert count is not None
+        room = jnp.where(count > 0, limits.cpu - committed(hosts, limits), 0)
+        excess = jnp.where((count > 1) & (-room > tolerance), -room, 0)
         relieve = excess.max() > 0
-
-        room = jnp.where(in_use, limits.cpu - load_now, 0)
-        roomiest = index == first_least(-room)
-        most_elsewhere = jnp.where(roomiest, jnp.where(roomiest, 0, room).max(), room.max())
-        memory_fits = (
-            jnp.sum(placed.hosts.memory / most_memory) <= (in_use * memory_share).sum() - memory_share
+        source, found, largest = lax.cond(
+            ~relieve & jnp.any(_room_to_drain(room, limits)) & (placed.moves < drain_allowance),
+            lambda: _to_drain(hosts, room, limits, largest, largest_on),
+            lambda: (first_least(-excess), relieve, largest),
         )
-        drainable = in_use & (room.sum() >= limits.cpu + slack) & (largest <= most_elsewhere) & memory_fits
 
-        source = first_least(jnp.where(relieve, -excess, jnp.where(drainable, count, _HUGE)))
-        vm = _smallest_that_covers(size, placed.host == source, jnp.where(relieve, excess.max(), 0))
-        load = load_of(vms, vm)
-        target = choose_host(packer, placed.hosts, load, limits, barred=source)
-        drain = drainable.any() & (placed.moves < drain_allowance) & in_use[target]
-        wanted = (relieve | drain) & (target != NO_HOST)
-        source = load_of(placed.host, vm)  # the same, unless no host was to be relieved or drained
-        target = jnp.where(wanted, target, source)
-        return _move(placed, vm, load, source, target), count + (index == target) - (index == source), wanted
+        def search() -> tuple[Array, Array]:
+            vm = _smallest_that_covers(size, placed.host == source, excess.max())
+            return vm, choose_host(packer, hosts, load_of(vms, vm), limits, barred=source)
 
-    def move_all(placed: Placed) -> Placed:
-        count, largest = count_and_largest(size, placed.host, len(index), in_kernel)
-        start, body = (placed, count, jnp.bool_(True)), functools.partial(move_one, largest)
-        return lax.while_loop(lambda carry: carry[2] & (carry[0].moves < allowance), body, start)[0]
+        vm, target = lax.cond(found, search, lambda: (jnp.int32(0), jnp.int32(NO_HOST)))
+        wanted = (target != NO_HOST) & (relieve | (load_of(count, target) > 0))
+        own = load_of(placed.host, vm)  # the source, if one was found
+        return _move(placed, vm, load_of(vms, vm), own, jnp.where(wanted, target, own)), largest, wanted
 
-    # In many hours the hosts' loads alone show that nothing will move, which spares a pass over the VMs.
-    room = jnp.where(placed.hosts.cpu > 0, limits.cpu - committed(placed.hosts, limits), 0)
-    may_relieve = jnp.any(-room > tolerance) & (placed.moves < allowance)
-    may_drain = jnp.any(room.sum() >= limits.cpu + slack) & (placed.moves < drain_allowance)
-    return lax.cond(may_relieve | may_drain, move_all, lambda placed: placed, placed)
+    # A kernel measures the few hosts that it would drain. Lanes side by side would wait for each other.
+    largest = jnp.full(slots, _UNKNOWN) if in_kernel else jax.ops.segment_max(size, start.host, slots).clip(0)
+    first: Carry = start, largest, jnp.bool_(True)
+    return lax.while_loop(lambda carry: carry[2] & (carry[0].moves < allowance), move_one, first)[0]

@@ -6,7 +6,18 @@ from jax import lax
 
 from protorail_jax.core.arrays import Array, Numeric
 from protorail_jax.simulator import mover
-from protorail_jax.simulator.hosts import NO_HOST, Limits, Load, add, committed, load_of, with_one
+from protorail_jax.simulator.environment import State, Tally
+from protorail_jax.simulator.hosts import (
+    NO_HOST,
+    Limits,
+    Load,
+    add,
+    committed,
+    load_of,
+    row_of,
+    totals,
+    with_one,
+)
 from protorail_jax.simulator.hour import Hour, Queue
 from protorail_jax.simulator.packers import Packer, choose_host
 
@@ -18,11 +29,11 @@ def pack(
 
     def place(position: Array, carry: tuple[Load, Array]) -> tuple[Load, Array]:
         hosts, host = carry
+        vm = load_of(queue.vms, position.astype(jnp.uint32)).astype(jnp.uint32)
         # The barriers keep XLA from working these out again for every host.
-        vm = load_of(queue.vms, position)
         load = lax.optimization_barrier(load_of(vms, vm))
         chosen = lax.optimization_barrier(choose_host(packer, hosts, load, limits, opened))
-        return add(hosts, chosen, load), with_one(host, vm, chosen)
+        return add(hosts, chosen, load, 1), with_one(host, vm, chosen)
 
     return lax.fori_loop(0, queue.length, place, (hosts, host))
 
@@ -62,3 +73,39 @@ def place_waiting(
 def nothing_placed(vms: Load, slots: int) -> mover.Placed:
     hosts = jax.tree.map(lambda field: jnp.zeros((*field.shape[:-1], slots), field.dtype), vms)
     return mover.Placed(jnp.full(len(vms.cpu), NO_HOST), hosts, jnp.int32(0))
+
+
+def still_placed(
+    vms: Load, state: State, count: Array | None, stay: Numeric, in_kernel: bool
+) -> mover.Placed:
+    """Where the hour begins, if VMs `stay`. The hosts' memory and any [H] `count` are not summed again."""
+    host = jnp.where(stay, state.host, NO_HOST)
+    summed = vms.cpu, vms.burst, vms.covariance, vms.vms if count is None else None, vms.used
+    cpu, burst, covariance, counted, used = totals(summed, host, len(state.memory), in_kernel)
+    hosts = Load(
+        cpu, stay * state.memory, burst, covariance, counted if count is None else stay * count, used
+    )
+    return mover.Placed(host, hosts, jnp.int32(0))
+
+
+def tally_of(placed: mover.Placed, hours: Hour, now: Array) -> tuple[Tally, Array]:
+    """In a kernel: the tally of the [T] `hours`' hour `now`, and [H] how many VMs stay for the next.
+
+    It sums only what the hosts have not kept through their moves.
+    """
+    count, memory, used, changes = placed.hosts.vms, placed.hosts.memory, placed.hosts.used, hours.changes
+    assert changes is not None
+    if count is None or used is None:
+        count, used = totals(
+            (jnp.ones_like(placed.host), row_of(hours.used, now)), placed.host, len(memory), True
+        )
+    # Cutting out the hour's rows would cost more than reading the few that count.
+    rows, first = changes.rows.reshape(-1, 3), now.astype(jnp.uint32) * len(placed.host)
+
+    def change(at: Array, later: tuple[Array, Array]) -> tuple[Array, Array]:
+        vm, gain, departs = row_of(rows, at)
+        return add(later, load_of(placed.host, vm.astype(jnp.uint32)), (gain, departs), 1)
+
+    last = first + row_of(changes.length, now).astype(jnp.uint32)
+    next_memory, staying = lax.fori_loop(first, last, change, (memory, count))
+    return Tally(count, memory, next_memory, used), staying

@@ -21,19 +21,22 @@ from protorail_jax.simulator.environment import (
     Action,
     Environment,
     State,
+    Tally,
     environment_of,
     environment_over,
     reset,
+    score,
     step,
 )
-from protorail_jax.simulator.hosts import NO_HOST, Load, committed, row_of, totals, with_row
+from protorail_jax.simulator.hosts import NO_HOST, committed, row_of, with_row
 from protorail_jax.simulator.hour import Hour, Outcome, Site, reserve
 from protorail_jax.simulator.packers import BEST_FIT, Packer, packer_of
-from protorail_jax.simulator.packing import nothing_placed, place_waiting
+from protorail_jax.simulator.packing import nothing_placed, place_waiting, still_placed, tally_of
 from protorail_jax.simulator.workload import Workload, new_periods
 
-# From what it remembers, the state and the caution in force: what it remembers next, and the hour's action.
-Placer = Callable[[Any, State, Array], tuple[Any, Action]]
+# From what it remembers, the state, the hour and the caution in force: what it remembers next, the hour's
+# action, and its tally if the placer kept one.
+Placer = Callable[[Any, State, Hour, Array], tuple[Any, Action, Tally | None]]
 
 
 class Mode(NamedTuple):
@@ -115,16 +118,20 @@ def run(
     each hour in turn, so that its data stays in a CPU's cache.
     """
 
-    def one_hour(lane: _Carried, hour: Array) -> tuple[_Carried, Replayed]:
-        caution = jnp.where(row_of(controller.applies, hour), lane.wanted_caution, lane.caution)
-        state = lane.state._replace(hour=hour)  # the same, but known to be so in every lane
-        memory, action = placer(lane.memory, state, caution)
-        state, _, outcome = step(environment, state, action)
+    def one_hour(lane: _Carried, now: tuple[Array, Hour]) -> tuple[_Carried, Replayed]:
+        caution = jnp.where(row_of(controller.applies, now[0]), lane.wanted_caution, lane.caution)
+        state = lane.state._replace(hour=now[0])  # the same, but known to be so in every lane
+        memory, action, tally = placer(lane.memory, state, now[1], caution)
+        if tally is None:
+            state, _, outcome = step(environment, state, action)
+        else:
+            state, outcome = score(environment, state, action, tally)
         wanted = next_caution(lane.wanted_caution, outcome.hot, outcome.hosts, lane.gain, controller.control)
         replayed = Replayed(outcome, caution, action.host, action.rate)
         return _Carried(state, memory, caution, wanted, lane.gain), replayed
 
-    caution, hours = jnp.asarray(controller.caution, jnp.float32), jnp.arange(len(controller.applies))
+    caution = jnp.asarray(controller.caution, jnp.float32)
+    hours = jnp.arange(len(controller.applies)), environment.hours
     first = _Carried(state, memory, caution, caution, controller.gain)
     if lanes is None:
         return lax.scan(one_hour, first, hours)[1]
@@ -133,11 +140,11 @@ def run(
     return jax.tree.map(lambda field: field.swapaxes(0, 1), by_hour)
 
 
-def _in_turn(advance: Callable, count: Array, lanes: _Carried, hour: Array) -> tuple[_Carried, Replayed]:
+def _in_turn(advance: Callable, count: Array, lanes: _Carried, hour: Any) -> tuple[_Carried, Replayed]:
     """`lax.map` over the first `count` lanes only."""
 
     def take_turn(index: Array, results: Any) -> Any:
-        own = advance(row_of(lanes, index), hour)
+        own = advance(row_of(results[0], index), hour)
         return jax.tree.map(lambda table, row: with_row(table, index, row), results, own)
 
     shapes = jax.eval_shape(advance, row_of(lanes, 0), hour)[1]
@@ -154,10 +161,13 @@ def _replay_rates(
     lanes: Array | None = None,
 ) -> Replayed:
     """One lane; or, as in `run`, the first `lanes` of several."""
-    Memory = tuple[Array, Any]  # the seed, and the rates in force unless every hour sets new ones
+    # The seed; the rates in force, unless every hour sets new ones; and for a tally, each host's VMs.
+    Memory = tuple[Array, Any, Any]
 
-    def place(memory: Memory, state: State, caution: Array) -> tuple[Memory, Action]:
-        (seed, earlier), (hour, rates) = memory, row_of((environment.hours, inputs.rates), state.hour)
+    def place(
+        memory: Memory, state: State, hour: Hour, caution: Array
+    ) -> tuple[Memory, Action, Tally | None]:
+        (seed, earlier, count), rates = memory, row_of(inputs.rates, state.hour)
         hour = hour._replace(queue=hour.queue and hour.queue._replace(vms=hour.queue.vms[seed]))
         forecast = Forecast(rates.base[seed], rates.margin[seed], rates.floor)
         rate = forecast.rate(caution, inputs.control.floor_from)
@@ -165,31 +175,37 @@ def _replay_rates(
             earlier = rate = jnp.where(rates.new_period | (state.host == NO_HOST), rate, earlier)
         vms = reserve(hour, rate, rates.covariance)
         limits = inputs.site.limits._replace(sigmas=caution * inputs.site.limits.sigmas)
+        if mode.sticky or (mode.in_kernel and not mode.always_clear):  # they would slow a full packing
+            vms = vms._replace(vms=jnp.ones_like(vms.cpu), used=hour.used if mode.in_kernel else None)
 
         placed = nothing_placed(vms, mode.slots)
         if not mode.always_clear:
-            host = jnp.where(hour.clear, NO_HOST, state.host)
-            cpu, *rest = totals((vms.cpu, vms.burst, vms.covariance), host, mode.slots, mode.in_kernel)
-            placed = placed._replace(host=host, hosts=Load(cpu, ~hour.clear * state.memory, *rest))
+            stay = mode.sticky or ~hour.clear  # a sticky replay clears only before it has placed any
+            placed = still_placed(vms, state, count, stay, mode.in_kernel)
             placed = mover.evict_for_memory(mode.packer, placed, vms, limits)
         placed = place_waiting(mode.packer, placed, hour, vms, limits)
         if mode.sticky:
             budget = row_of(environment.budget, state.hour)
             placed = mover.rebalance(mode.packer, placed, vms, limits, state, budget, mode.in_kernel)
-        return (seed, earlier), Action(placed.host, rate, committed(placed.hosts, limits), placed.moves)
+        tally, count = tally_of(placed, environment.hours, state.hour) if mode.in_kernel else (None, None)
+        action = Action(placed.host, rate, committed(placed.hosts, limits), placed.moves)
+        return (seed, earlier, count), action, tally
 
-    def place_ahead(actions: Action, state: State, caution: Array) -> tuple[Action, Action]:
+    def place_ahead(actions: Action, state: State, _: Hour, caution: Array) -> tuple[Action, Action, None]:
         """Packs a block of independent hours side by side, and then hands out one an hour."""
         within = state.hour % mode.hours_at_once
         actions = lax.cond(within == 0, block_from, lambda *_: actions, state, caution)
-        return actions, row_of(actions, within)
+        return actions, row_of(actions, within), None
 
     def block_from(state: State, caution: Array) -> Action:
-        hours = state.hour + jnp.arange(mode.hours_at_once)
-        return jax.vmap(lambda hour: place(memory, state._replace(hour=hour), caution)[1])(hours)
+        def at(hour: Array) -> Action:
+            return place(memory, state._replace(hour=hour), row_of(environment.hours, hour), caution)[1]
+
+        return jax.vmap(at)(state.hour + jnp.arange(mode.hours_at_once))
 
     state = reset(environment, start)[0]
-    memory = lane.seed, None if mode.hourly else jnp.ones(lane.seed.shape + state.host.shape)
+    rate = None if mode.hourly else jnp.ones(lane.seed.shape + state.host.shape)
+    memory = lane.seed, rate, jnp.zeros((*lane.seed.shape, mode.slots), jnp.int32) if mode.in_kernel else None
     controller = Controller(lane.caution, lane.gain, inputs.control, inputs.rates.new_period)
     if mode.hours_at_once == 1:
         replayed = run(environment, state, place, memory, controller, lanes)
@@ -251,8 +267,10 @@ def replay(
     return _replay_rates(lane, dataclasses.replace(environment, hours=hours), inputs, mode, start)
 
 
-# Rates are finite, so a minimum need not look for NaN.
-_KERNEL_OPTIONS = LIGHT | {"xla_cpu_enable_fast_min_max": True}
+_KERNEL_OPTIONS = LIGHT | {
+    "xla_cpu_enable_fast_min_max": True,  # rates are finite, so a minimum need not look for NaN
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # or each lane's turn copies the state of them all
+}
 
 
 @jit_small_steps(static="mode", matmuls=False, effort=lambda mode: _KERNEL_OPTIONS if mode.in_kernel else {})
@@ -264,7 +282,7 @@ def replay_lanes(lanes: Lane, inputs: Inputs, count: Array, mode: Mode) -> Repla
     over = lax.map if mode.in_kernel else side_by_side
 
     def of_cluster(lanes: Lane, count: Array, inputs: Inputs) -> Replayed:
-        shared = environment_over(inputs.hours, inputs.site, mode.slots, mode.in_kernel), inputs
+        shared = environment_over(inputs.hours, inputs.site, mode.slots), inputs
         if mode.in_kernel:
             return _replay_rates(lanes, *shared, mode, lanes=count)
         return sharded_vmap(lambda lane, shared: _replay_rates(lane, shared[0], shared[1], mode))(

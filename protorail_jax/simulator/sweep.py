@@ -53,6 +53,13 @@ class ClusterBatch:
         return jax.device_put(_stack(parts, self.width))
 
     @functools.cached_property
+    def requests(self) -> tuple[np.ndarray, float, float]:
+        """[C, T, V] CPU, at most a host's; and the most CPU and memory that a cluster asks for at once."""
+        most = workload.site_of(self.clusters[0].task.site).limits.cpu
+        cpu, memory = np.minimum(np.asarray(self.stacked.requested), most), np.asarray(self.stacked.memory)
+        return cpu.astype(np.float32), cpu.sum(axis=-1).max(), memory.sum(axis=-1).max()
+
+    @functools.cached_property
     def _reduced(self) -> dict[bytes, "ClusterBatch"]:
         return {}
 
@@ -79,18 +86,24 @@ class Swept(NamedTuple):
     floor_from: float = np.inf  # as in `Forecast.rate`
 
 
+def _filled(values: Numeric, *shape: int) -> np.ndarray:
+    """Broadcast. A single number is made a row first, or `device_put` would copy it cell by cell."""
+    rows = values if np.ndim(values) else np.full(shape[-1], values)
+    return np.broadcast_to(np.asarray(rows, np.float32), shape)
+
+
 def _rates(cluster: ClusterHours, forecast: Forecast) -> Rates:
     task, hours, vms = cluster.task, len(cluster.hours), len(cluster.fleet.live)
 
     def by_hour(values: Numeric) -> np.ndarray:
-        return np.broadcast_to(np.asarray(values, np.float32), (len(task.seeds), hours, vms)).swapaxes(0, 1)
+        return _filled(values, len(task.seeds), hours, vms).swapaxes(0, 1)
 
     covariance = None
     if forecast.covariance is not None:
         own = np.rint(forecast.covariance.own * (1000**2 / VARIANCE_UNIT)).astype(np.int32)
         covariance = (workload.millicores(forecast.covariance.factors), own)
     new_period = workload.new_periods(cluster.hours, task.site.period_hours)
-    floor = np.broadcast_to(np.asarray(forecast.floor, np.float32), (hours, vms))
+    floor = _filled(forecast.floor, hours, vms)
     return Rates(by_hour(forecast.base), by_hour(forecast.margin), floor, new_period, covariance)
 
 
@@ -109,21 +122,18 @@ def _inputs(batch: ClusterBatch, policy: Swept) -> Inputs:
     return Inputs(batch.stacked, *_stack(each, batch.width))
 
 
-def _first_slots(inputs: Inputs, caution: float, sticky: bool) -> int:
+def _first_slots(batch: ClusterBatch, inputs: Inputs, caution: float, sticky: bool) -> int:
     """Host slots that most likely hold every cluster. Few distinct values mean few compilations."""
-    requested, rates = np.asarray(inputs.hours.requested), inputs.rates
-    cpu, memory = inputs.site.limits.cpu[0], inputs.site.limits.memory[0]
-    reserved = requested
     # Spare slots cost little when few VMs are placed an hour, so then one size serves every policy.
+    (requested, by_cpu, by_memory), rates, limits = batch.requests, inputs.rates, inputs.site.limits
     if not sticky:
-        rate = rates.base[:, :, 0] + caution * rates.margin[:, :, 0]
-        reserved = requested * np.clip(rate, rates.floor, 1)
-    by_cpu = np.minimum(reserved, cpu).sum(axis=-1)
-    if rates.covariance is not None and not sticky:
-        deviation = np.linalg.norm(rates.covariance[0].sum(axis=2), axis=-1)
-        by_cpu += 1.2 * caution * np.reshape(inputs.site.limits.sigmas, (-1, 1)) * deviation
-    by_memory = np.asarray(inputs.hours.memory).sum(axis=-1, dtype=np.int64)
-    needed = int(1.05 * max(by_cpu.max() / cpu, by_memory.max() / memory)) + 1
+        rate = np.clip(rates.base[:, :, 0] + caution * rates.margin[:, :, 0], rates.floor, 1)
+        reserved = np.einsum("ctv,ctv->ct", requested, rate)
+        if rates.covariance is not None:
+            deviation = np.linalg.norm(rates.covariance[0].sum(axis=2), axis=-1)
+            reserved += 1.2 * caution * np.reshape(limits.sigmas, (-1, 1)) * deviation
+        by_cpu = reserved.max()
+    needed = int(1.05 * max(by_cpu / limits.cpu[0], by_memory / limits.memory[0])) + 1
     power_of_two = max(32, 1 << needed.bit_length())
     return power_of_two * 3 // 4 if not sticky and 32 <= needed < power_of_two * 3 // 4 else power_of_two
 
@@ -141,14 +151,14 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     # Lanes of like caution need about as many hosts, so they share a call.
     order = np.argsort(floats[0], axis=1, kind="stable")
     lanes, count = Lane(seed.astype(np.int32), *np.asarray(floats, np.float32)), order.shape[1]
-    width = count if keep_placements else batching.lanes_a_call(count)
+    width, calls = (count, 1) if keep_placements else batching.lanes_and_calls(count, in_kernel)
     clusters, hours, vms = inputs.hours.requested.shape
     independent = always_clear and not lanes.gain.any()
     at_once = batching.hours_a_step(hours, clusters * width * vms) if independent else 1
 
     @functools.cache
     def first_slots(*cautions: float) -> int:
-        return max(map(functools.partial(_first_slots, sticky=sticky), each, cautions))
+        return max(map(functools.partial(_first_slots, batch, sticky=sticky), each, cautions))
 
     def replay_chunk(positions: np.ndarray) -> Replayed:
         chunk = order[:, np.resize(positions, width)]
@@ -163,7 +173,7 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
             slots *= 2
         raise InputError(f"A cluster needs about {slots:,} hosts, too many; lower --max_cluster_vms.")
 
-    parts = in_threads(replay_chunk, np.array_split(np.arange(count), -(-count // width)))
+    parts = in_threads(replay_chunk, np.array_split(np.arange(count), calls))
     whole = jax.tree.map(lambda *fields: np.concatenate(fields, axis=2)[:, : len(batch.clusters)], *parts)
     return [
         jax.tree.map(lambda field, at=at, back=back: field[at].take(back, axis=1), whole)

@@ -10,7 +10,7 @@ from protorail_jax.core.fleet import HOURS_PER_WEEK, Fleet
 from protorail_jax.core.hosts import Hosts
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.hosts import Limits
-from protorail_jax.simulator.hour import Hour, Queue, Site
+from protorail_jax.simulator.hour import Changes, Hour, Queue, Site
 from protorail_jax.simulator.packers import packer_of
 
 BURST_FACTORS = 5
@@ -90,6 +90,15 @@ def _queues(waiting: Array, priority: Numeric, seeds: tuple[int, ...]) -> Queue:
     return Queue(queue, waiting.sum(axis=1, dtype=np.int32))
 
 
+def _changes(live: Array, memory: Array) -> Changes:
+    """Stacked over T. The last hour has none."""
+    departs, gain = live[:-1] & ~live[1:], np.diff(memory, axis=0)
+    hour, vm = np.nonzero(departs | live[:-1] & (gain != 0))
+    rows, position = np.zeros((*live.shape, 3), np.int32), np.arange(len(hour)) - np.searchsorted(hour, hour)
+    rows[hour, position] = np.column_stack([vm, gain[hour, vm], -1 * departs[hour, vm]])
+    return Changes(rows, np.bincount(hour, minlength=len(live)).astype(np.int32))
+
+
 def spread_priority(requested: Array, burst: np.ndarray, site: SiteOptions) -> np.ndarray:
     """Large VMs first, then the longest signatures, in classes a fifth wide that the seed orders."""
     length = np.sqrt(np.square(burst, dtype=np.float32).sum(axis=-1))
@@ -128,4 +137,5 @@ def hours_of(fleet: Fleet, hours: np.ndarray, site: SiteOptions, seeds: tuple[in
     clear = new_periods(hours, site.period_hours) if site.placement == "repack" else hours == hours[0]
     waiting = live & (clear[:, None] | ~np.roll(live, 1, axis=0))
     queue = _queues(waiting, 0 if workload.priority is None else workload.priority, seeds)
-    return in_integers(workload, clear)._replace(queue=queue)
+    table = in_integers(workload, clear)
+    return table._replace(queue=queue, changes=_changes(live, table.memory))
