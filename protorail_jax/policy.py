@@ -216,6 +216,11 @@ class Policy:
         """
         return self._rates_over(self.parameters(state), fleet, hours, task.memo)
 
+    @property
+    def _hour_by_hour(self) -> bool:
+        """Whether `forecast` gives an hour the same rates, whichever other hours it is asked for."""
+        return type(self).forecast is Policy.forecast
+
     def _rates_over(self, parameters: Tree, fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Forecast:
         return rates_over(self, parameters, fleet, hours)
 

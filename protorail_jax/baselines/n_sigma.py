@@ -26,6 +26,10 @@ class NSigma(Policy):
     def caution_range(self) -> tuple[float, float]:
         return 0.1, 2.0
 
+    @property
+    def _hour_by_hour(self) -> bool:
+        return type(self).forecast is NSigma.forecast
+
     def forecast(self, state: Any, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
         fleet, hours = fleet.without_gaps(hours)
         if fleet.fine_cpu is not None:  # one sample of each hour, taking the slots in turn

@@ -20,11 +20,18 @@ from jax.sharding import Mesh, PartitionSpec
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 
+
+def cores() -> int:
+    """The number of CPU cores that this process may use, up to 8."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+
 # XLA's CPU back end splits even a few thousand elements among threads, and a reduction over more than 32 into
 # stages. In our loops either costs more than the work: the simulator is up to four times as fast without.
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_parallel_codegen_split_count": cores(),  # each part of a compilation has its overhead
 }
 
 # Less effort shortens a compilation by a third or more. The planner and recurrent networks need it all.
@@ -146,11 +153,6 @@ def even_block(count: int, most: int) -> int:
 def _threads() -> int:
     # Programs that span several devices can deadlock when threads launch them in different orders.
     return 1 if jax.local_device_count() > 1 else cores()
-
-
-def cores() -> int:
-    """The number of CPU cores that this process may use, up to 8."""
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 
 def in_threads(function: Callable[[ItemT], ResultT], items: Iterable[ItemT]) -> list[ResultT]:

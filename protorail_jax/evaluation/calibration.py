@@ -180,18 +180,18 @@ class _Calibration(NamedTuple):
             for n, g in grids.items()
         }
 
-        def replay(at: int) -> dict[str, playback.Played]:
-            part = dataclasses.replace(
-                task, progress=lambda done: task.progress((at + done) / len(stretches))
-            )
-            clusters = slice(at, None, len(stretches)) if dealt else slice(None)
-            return playback.play(entries, fleet, stretches[at], part, level, spread, clusters)
+        parts = [(own, slice(at, None, len(stretches))) for at, own in enumerate(stretches)]
+        parts = parts if dealt else [(np.stack(stretches), slice(None))]
 
-        played, found, final = [replay(at) for at in range(len(stretches)) if grids], {}, {}
+        def replay(at: int) -> dict[str, playback.Played]:
+            part = dataclasses.replace(task, progress=lambda done: task.progress((at + done) / len(parts)))
+            return playback.play(entries, fleet, parts[at][0], part, level, spread, parts[at][1])
+
+        played, found, final = [replay(at) for at in range(len(parts)) if grids], {}, {}
         for name, grid in grids.items():
-            outcome = jax.tree.map(lambda *each: np.stack(each), *(own[name].outcome for own in played))
+            outcome = jax.tree.map(lambda *each: np.hstack(each), *(own[name].outcome for own in played))
             hot, hosts, saved = (  # [S, replays, cautions]
-                field.sum(axis=-1).reshape(len(played), seeds, -1).swapaxes(0, 1)
+                field.reshape(seeds, len(grid), len(stretches), -1).sum(axis=-1).swapaxes(1, 2)
                 for field in (outcome.hot, outcome.hosts, outcome.saved_cores)
             )
             by_seed = [

@@ -117,13 +117,33 @@ def _play_planned(name: str, entry: Entry, batch: ClusterBatch, level: str) -> B
     return replayed._replace(host=None, rate=None), first
 
 
-def _play_together(entries: Mapping[str, Entry], batch: ClusterBatch, level: str) -> list[Both]:
-    def swept(name: str) -> Swept:
-        entry = entries[name]
-        forecasts = [forecast_of(name, entry.policy, entry.state, each, level) for each in batch.clusters]
-        floor_from = frontier.floor_from(entry.policy, batch.clusters[0].task.site)
-        return Swept(forecasts, entry.lanes, entry.caution_range, floor_from)
+def _swept(
+    name: str, entry: Entry, whole: ClusterBatch, stretches: Sequence[ClusterBatch], level: str
+) -> list[Swept]:
+    """For each of the `stretches`, whose hours the `whole` has. Where they overlap, rates are made once."""
+    site = whole.clusters[0].task.site
 
+    def forecasts_of(batch: ClusterBatch) -> list[Forecast]:
+        return [forecast_of(name, entry.policy, entry.state, each, level) for each in batch.clusters]
+
+    if len(stretches) > 1 and entry.policy._hour_by_hour and site.period_hours == 1:
+        shared = forecasts_of(whole)
+        positions = (np.searchsorted(whole.clusters[0].hours, each.clusters[0].hours) for each in stretches)
+        forecasts = [[_cut(each, at) for each in shared] for at in positions]
+    else:
+        forecasts = list(map(forecasts_of, stretches))
+    floor_from = frontier.floor_from(entry.policy, site)
+    return [Swept(each, entry.lanes, entry.caution_range, floor_from) for each in forecasts]
+
+
+def _cut(forecast: Forecast, at: np.ndarray) -> Forecast:
+    base, margin, floor = (np.take(each, at, axis=-2) if np.ndim(each) > 1 else each for each in forecast[:3])
+    return Forecast(
+        base, margin, floor, jax.tree.map(lambda rows: rows[at], forecast.covariance), forecast.sigmas
+    )
+
+
+def _play_together(entries: Sequence[Entry], batch: ClusterBatch, policies: Sequence[Swept]) -> list[Both]:
     def batch_for(policy: Swept, entry: Entry) -> ClusterBatch:
         return batch.without(list(map(functools.partial(_left_out, entry), policy.forecasts, batch.clusters)))
 
@@ -131,12 +151,11 @@ def _play_together(entries: Mapping[str, Entry], batch: ClusterBatch, level: str
         first = policy._replace(lanes=Lane(*(field[: entry.kept_lanes] for field in entry.lanes)))
         return sweep_policies(batch, [first], keep_placements=True)[0] if entry.kept_lanes else None
 
-    policies = in_threads(swept, entries)
-    batches, replayed = list(map(batch_for, policies, entries.values())), dict[int, Replayed]()
+    batches, replayed = list(map(batch_for, policies, entries)), dict[int, Replayed]()
     for shared in {id(each): each for each in batches}.values():
         indices = [index for index, each in enumerate(batches) if each is shared]
         replayed.update(zip(indices, sweep_policies(shared, [policies[at] for at in indices]), strict=True))
-    return [(replayed[at], kept(policies[at], entry)) for at, entry in enumerate(entries.values())]
+    return [(replayed[at], kept(policies[at], entry)) for at, entry in enumerate(entries)]
 
 
 def _added(total: Replayed | None, clusters: Replayed) -> Replayed:
@@ -165,21 +184,28 @@ def _number_across(host: np.ndarray, clusters: Sequence[np.ndarray]) -> None:
 
 
 def _play_all(
-    entries: Mapping[str, Entry], level: str, after_each: Callable[[], None], batch: ClusterBatch
+    entries: Mapping[str, Entry],
+    level: str,
+    hours: np.ndarray,
+    after_each: Callable[[], None],
+    batch: ClusterBatch,
 ) -> list[Both]:
     planned = batch.clusters[0].task.site.placement == "planned"
+    stretches = [batch.during(each) for each in hours]
     # What cannot be deployed forecasts in NumPy, on one thread. It starts first, and the others fill in.
     names = sorted(entries, key=lambda name: not entries[name].policy.why_not_deployable)
     most = 1 if planned else policies_a_call()
 
     def play_some(some: list[str]) -> list[Both]:
+        own = [entries[name] for name in some]
         if planned:
-            played = [_play_planned(name, entries[name], batch, level) for name in some]
+            played = [[_play_planned(some[0], own[0], each, level)] for each in stretches]
         else:
-            played = _play_together({name: entries[name] for name in some}, batch, level)
+            swept = in_threads(lambda name: _swept(name, entries[name], batch, stretches, level), some)
+            played = list(map(functools.partial(_play_together, own), stretches, zip(*swept, strict=True)))
         for _ in some:
             after_each()
-        return played
+        return jax.tree.map(lambda *each: np.concatenate(each, axis=2), *played)
 
     groups = (names[first : first + most] for first in range(0, len(names), most))
     played = dict(zip(names, itertools.chain(*in_threads(play_some, groups)), strict=True))
@@ -201,10 +227,14 @@ def play(
     spread: Spread = map,
     some_clusters: slice = slice(None),
 ) -> dict[str, Played]:
-    """Replays every entry. Only one batch's forecasts are in a process's memory at a time."""
+    """Replays every entry. Only one batch's forecasts are in a process's memory at a time.
+
+    `hours` are [T], or [R, T] stretches that are replayed apart and follow each other in the results.
+    """
+    stretches, hours = np.atleast_2d(hours), np.unique(hours)
     clusters = protocol.split_clusters(fleet, task.site.max_cluster_vms)
     alone, clusters = len(clusters) == 1, clusters[some_clusters]
-    fleet, shape = fleet.before(hours[-1] + 1), (len(hours), len(fleet.live))
+    fleet, shape = fleet.before(hours[-1] + 1), (stretches.size, len(fleet.live))
     kept = {
         name: Placements(
             *(np.full((entry.kept_lanes, *shape), blank) for blank in (np.int32(-1), np.float32(1)))
@@ -212,7 +242,7 @@ def play(
         for name, entry in entries.items()
         if entry.kept_lanes
     }
-    calls = plan_batches([len(members) for members in clusters], len(hours), len(task.seeds))
+    calls = plan_batches([len(members) for members in clusters], stretches.size, len(task.seeds))
     quiet = dataclasses.replace(task, progress=silent, record=None)
 
     def batch_of(call: Call) -> ClusterBatch:
@@ -230,14 +260,18 @@ def play(
     if spread is map:
         done = itertools.count(1)
         play_all = functools.partial(
-            _play_all, entries, level, lambda: task.progress(next(done) / (len(calls) * len(entries)))
+            _play_all,
+            entries,
+            level,
+            stretches,
+            lambda: task.progress(next(done) / (len(calls) * len(entries))),
         )
     else:
         sent = {name: _to_send(entry) for name, entry in entries.items()}
-        play_all = functools.partial(_play_all, sent, level, lambda: None)
+        play_all = functools.partial(_play_all, sent, level, stretches, lambda: None)
     totals: dict[str, Replayed] = {}
     by_cluster: dict[str, dict[int, dict[str, Array]]] = {name: {} for name in entries}
-    live = [int(fleet.live[np.ix_(members, hours)].sum()) for members in clusters]
+    live = [int(fleet.live[np.ix_(members, stretches.ravel())].sum()) for members in clusters]
     for index, played in enumerate(spread(play_all, map(batch_of, calls))):
         for name, (replayed, first) in zip(entries, played, strict=True):
             totals[name] = _added(totals.get(name), replayed)

@@ -63,6 +63,14 @@ class ClusterBatch:
     def _reduced(self) -> dict[bytes, "ClusterBatch"]:
         return {}
 
+    def during(self, hours: np.ndarray) -> "ClusterBatch":
+        """At some of its hours, with no data after them."""
+        parts = [
+            dataclasses.replace(each, fleet=each.fleet.before(hours[-1] + 1), hours=hours)
+            for each in self.clusters
+        ]
+        return ClusterBatch(parts, self.width)
+
     def without(self, absent: Sequence[np.ndarray]) -> "ClusterBatch":
         """With some VMs not live, by a [T, V] mask for each cluster. Equal masks give the same batch."""
         if not any(mask.any() for mask in absent):
