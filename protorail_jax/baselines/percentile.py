@@ -11,6 +11,7 @@ from jax import lax
 
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.columns import by_columns, over_rows
+from protorail_jax.core.devices import Effort
 from protorail_jax.core.history import History, Present
 from protorail_jax.policy import Forecast, Policy, has_history, scaled
 
@@ -53,6 +54,10 @@ class Percentile(Policy):
     @property
     def history_hours(self) -> int:
         return self.window_hours
+
+    @property
+    def _effort(self) -> Effort:
+        return "moderate"
 
     def weights(self, millicores: Array, live: Array) -> Array:
         """[W, 1 or N, V]."""

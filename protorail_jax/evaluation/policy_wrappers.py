@@ -64,6 +64,10 @@ class Fitted(Wrapped):
     def refit(self, state: None, past: Fleet, task: Task) -> None:
         return None
 
+    @property
+    def _hour_by_hour(self) -> bool:
+        return True
+
     def forecast(self, state: None, fleet: Fleet, hours: np.ndarray, task: Task) -> Forecast:
         return self.inner._rates_over(
             jax.tree.map(lambda leaf: leaf[None], self.trained), fleet, hours, task.memo

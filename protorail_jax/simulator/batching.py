@@ -89,10 +89,13 @@ def planned_shares_a_seed(seed: np.ndarray) -> int:
     return max(threads // len(set(seed)), 1)
 
 
-def lanes_and_calls(lanes: int, in_kernel: bool) -> tuple[int, int]:
+def lanes_and_calls(lanes: int, in_kernel: bool, keep_placements: bool) -> tuple[int, int]:
     """A call's width, at which calibration and the test mostly compile once, and the number of calls."""
-    if in_kernel:  # it skips its spare lanes, so one width serves, and each core gets as many calls
-        return KERNEL_LANES, min(-(-lanes // (KERNEL_LANES * cores())) * cores(), lanes)
+    if in_kernel:  # it skips spare lanes and keeps one lane's placements, so one compilation serves all
+        even_shares = -(-lanes // (KERNEL_LANES * cores())) * cores()
+        return KERNEL_LANES, lanes if keep_placements else min(even_shares, lanes)
+    if keep_placements:
+        return lanes, 1
     most, step = (CPU_LANES, CPU_LANES) if jax.default_backend() == "cpu" else (ACCELERATOR_LANES, 32)
     devices = jax.local_device_count()
     calls = -(-lanes // (most * devices))

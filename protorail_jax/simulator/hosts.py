@@ -123,7 +123,8 @@ def _vm_by_vm(vms: Any, host: Array, capacity: int) -> Any:
             held = lax.dynamic_update_slice(held, sums, at)
         return held
 
-    size = min(len(host) // 32 + 1, 16)  # of a block, which is unrolled; a small cluster compiles less
+    # Of a block, which is unrolled. Few VMs, or many rows, would not repay compiling a long one.
+    size = min(len(host) // 32 + 1, 16 if first_rows[-1] <= 2 else 4)
     (blocks, rest), held = divmod(len(host), size), jnp.zeros((2, first_rows[-1], last + 1), jnp.int32)
     held = lax.fori_loop(0, blocks, lambda at, held: take_block(jnp.uint32(at) * size, size, held), held)
     one, other = take_block(blocks * size, rest, held)[..., :capacity]

@@ -115,7 +115,7 @@ def run(
     """Steps the environment from `state` to its end, with the actions of a placer that starts on `memory`.
 
     If `memory` and the controller have a leading axis, `lanes` says how many of them to replay. They take
-    each hour in turn, so that its data stays in a CPU's cache.
+    each hour in turn, so that its data stays in a CPU's cache, and only the last one's placements are kept.
     """
 
     def one_hour(lane: _Carried, now: tuple[Array, Hour]) -> tuple[_Carried, Replayed]:
@@ -149,6 +149,7 @@ def _in_turn(advance: Callable, count: Array, lanes: _Carried, hour: Any) -> tup
 
     shapes = jax.eval_shape(advance, row_of(lanes, 0), hour)[1]
     nothing = jax.tree.map(lambda field: jnp.zeros(lanes.caution.shape + field.shape, field.dtype), shapes)
+    nothing = nothing._replace(host=nothing.host[:1], rate=nothing.rate[:1])  # each lane overwrites these
     return lax.fori_loop(0, count, take_turn, (lanes, nothing))
 
 

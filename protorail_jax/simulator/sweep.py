@@ -159,7 +159,7 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
     # Lanes of like caution need about as many hosts, so they share a call.
     order = np.argsort(floats[0], axis=1, kind="stable")
     lanes, count = Lane(seed.astype(np.int32), *np.asarray(floats, np.float32)), order.shape[1]
-    width, calls = (count, 1) if keep_placements else batching.lanes_and_calls(count, in_kernel)
+    width, calls = batching.lanes_and_calls(count, in_kernel, keep_placements)
     clusters, hours, vms = inputs.hours.requested.shape
     independent = always_clear and not lanes.gain.any()
     at_once = batching.hours_a_step(hours, clusters * width * vms) if independent else 1
@@ -173,8 +173,11 @@ def _sweep_alike(batch: ClusterBatch, policies: Sequence[Swept], keep_placements
         padded = Lane(*(np.take_along_axis(field, chunk, axis=1) for field in lanes))
         slots = first_slots(*padded.caution.max(axis=1) * (not sticky))  # sticky slots ignore the caution
         while (int(each[0].site.limits.cpu[0]) + 2) << bits_for(slots) < 2**31:
-            mode = Mode(slots, packer, sticky, always_clear, keep_placements, in_kernel, hourly, at_once)
+            mode = Mode(
+                slots, packer, sticky, always_clear, keep_placements or in_kernel, in_kernel, hourly, at_once
+            )
             part = jax.device_get(replay_lanes(padded, inputs, np.int32(len(positions)), mode))
+            part = part if keep_placements else part._replace(host=None, rate=None)
             # With every slot in use, relief may have found no host to open.
             if not part.outcome.out_of_slots.any() and not (sticky and part.outcome.hosts.max() == slots):
                 return jax.tree.map(lambda field: field[:, :, : len(positions)], part)
