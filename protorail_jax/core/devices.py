@@ -41,6 +41,8 @@ LIGHT: dict[str, Any] = {"xla_backend_optimization_level": 1}  # a long loop can
 OLD_EMITTERS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
+# Leaves XLA's vector library only the matrix products: it is slow to sum along a short axis.
+SHORT_SUMS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 Effort = Literal["full", "moderate", "least"]  # the least suits what runs once, on a few numbers
 EFFORTS: dict[Effort, dict[str, Any]] = {
     "full": {},

@@ -62,7 +62,8 @@ def group_sums(values: Array, *labels: Array) -> Array:
     order = jnp.lexsort(labels)
     starts = jnp.stack([label[order] != jnp.roll(label[order], 1) for label in map(jnp.asarray, labels)])
     group = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts.any(axis=0)) % order.shape[0])
-    return jnp.zeros_like(values).at[..., group].add(values)[..., group]
+    by_vm = values.reshape(-1, values.shape[-1]).T  # a scatter of whole rows is faster
+    return jnp.zeros_like(by_vm).at[group].add(by_vm)[group].T.reshape(values.shape)
 
 
 def history_of(

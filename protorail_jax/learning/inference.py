@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from protorail_jax.core.arrays import Array, Tree
-from protorail_jax.core.devices import EFFORTS, jit_small_steps
+from protorail_jax.core.devices import EFFORTS, SHORT_SUMS, jit_small_steps
 from protorail_jax.core.fleet import Fleet
 from protorail_jax.core.memo import Memo
 from protorail_jax.learning.examples import Examples, UsageSequences
-from protorail_jax.learning.vm_examples import sequences_of, summaries
+from protorail_jax.learning.vm_examples import sequences_of, summaries_by_hour
 from protorail_jax.model.encoders import Encoder, Observation
 from protorail_jax.model.heads import Head
 from protorail_jax.model.prototypes import Outputs, Params, forward, params_of
@@ -56,7 +56,7 @@ def exemplars(encoder: Encoder, head: Head, params: Params, alive: Array, exampl
     return jnp.divmod(distances.reshape(-1, len(alive)).argmin(axis=0), examples.size.shape[1])
 
 
-@jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["moderate"])
+@jit_small_steps(static=("encoder", "head"), effort=lambda *_: EFFORTS["moderate"] | SHORT_SUMS)
 def explain_observed(encoder: Encoder, head: Head, parameters: Tree, observation: Observation) -> Outputs:
     """[S, V] for one hour's features, and `parameters` with a leading seed axis."""
     return jax.vmap(lambda own: forward(encoder, head, params_of(own), own["alive"], observation))(parameters)
@@ -68,7 +68,7 @@ def explained_hours(
     """[S, V] for each of the `hours`. With a `memo`, all models share the work on the features."""
     parameters, vms = jax.device_put(parameters), np.arange(len(fleet.live))
     sequences = jax.device_put(sequences_of(fleet, hours)) if encoder.reads_sequence else None
-    for time, (summary, signature) in enumerate(zip(*summaries(fleet, hours, memo), strict=True)):
+    for time, (summary, signature) in enumerate(summaries_by_hour(fleet, hours, memo)):
         sequence = sequences and jax.jit(UsageSequences.gather)(sequences, np.full_like(vms, time), vms)
         yield explain_observed(encoder, head, parameters, Observation(summary, sequence, signature))
 

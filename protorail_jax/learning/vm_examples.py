@@ -1,5 +1,7 @@
 """The vCPU domain: a fleet's history as the model's inputs and training examples."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 
@@ -33,6 +35,20 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
         fleet = padded_fleet(fleet.before(hours[-1] + 1), np.arange(vms), staggered(round_size(vms)))
     tables = map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "moderate")
     return tuple(table[:, :vms] for table in tables)
+
+
+def summaries_by_hour(fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Iterator[list[np.ndarray]]:
+    """The rows of `summaries`. They mean nothing for a VM that has yet to run.
+
+    Training leaves such VMs out, so without them a `memo` may have the hours already.
+    """
+    has_run, vms = fleet.live.any(axis=1), len(fleet.live)
+    seen = np.flatnonzero(has_run)
+    if memo is None or vms % 16 == 0 or len(seen) in (vms, 0) or round_size(len(seen)) != round_size(vms):
+        yield from map(list, zip(*summaries(fleet, hours, memo), strict=True))
+        return
+    for rows in zip(*summaries(fleet.select(seen), hours, memo), strict=True):
+        yield [row[np.cumsum(has_run) - 1] for row in rows]
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:
