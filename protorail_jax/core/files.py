@@ -1,6 +1,7 @@
 """Text input, and atomic output: a reader sees the old file or the new one, never a part."""
 
 import contextlib
+import contextvars
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_recorded: contextvars.ContextVar[list[Path]] = contextvars.ContextVar("recorded")
 
 
 def as_text(content: bytes, name: str) -> str:
@@ -111,6 +113,17 @@ def together(folder: Path, names: Sequence[str]) -> Iterator[Path]:
                 _move(new / name, folder / name)
                 undo.callback(_move, old / name, folder / name)
             undo.pop_all()
+            _recorded.get([]).extend(folder / name for name in names)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Path]]:
+    """Yields a list that gets the path of each file which this thread writes through this module."""
+    token = _recorded.set(paths := list[Path]())
+    try:
+        yield paths
+    finally:
+        _recorded.reset(token)
 
 
 @contextlib.contextmanager

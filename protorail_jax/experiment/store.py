@@ -99,7 +99,10 @@ class Store:
 
     @contextlib.contextmanager
     def dropping_stale_tables(self) -> Iterator[None]:
-        """Deletes the tables and figures that the last run wrote, unless this block writes them again."""
+        """Deletes the tables and figures that the last run wrote, unless this block writes them again.
+
+        Only a file that went through `files` counts as a run's: the user may save others here at any time.
+        """
 
         def stamps() -> dict[str, tuple[int, int]]:
             paths = (
@@ -115,14 +118,16 @@ class Store:
             if listing.exists()
             else _STANDARD_TABLES.split()
         )
-        try:
-            yield
-        finally:
-            now = stamps()
-            written = [name for name in now if now[name] != before.get(name)]
-            for name in (now.keys() & last) - set(written):
-                (self.out / name).unlink()
-            files.write_text(listing, "".join(f"{name}\n" for name in sorted(written)))
+        with files.recording() as recorded:
+            try:
+                yield
+            finally:
+                now = stamps()
+                for name in now.keys() & last:
+                    if now[name] == before.get(name):
+                        (self.out / name).unlink()
+                written = [name for name in now if self.out / name in recorded]
+                files.write_text(listing, "".join(f"{name}\n" for name in sorted(written)))
 
     def _path(self, item: Keyed) -> Path:
         readable = re.sub(r"[^A-Za-z0-9]+", "_", item.cell.name).strip("_")[:80]
