@@ -43,6 +43,14 @@ class Backtest:
     more: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # further tables, for a study
 
 
+def unused_scenarios(name: str, policy: Policy, site: SiteOptions) -> list[str]:
+    """A warning if the policy has both rates and scenarios of its own, and the test reads only the rates."""
+    has_both = policy.scenario_source == "own" and type(policy).rates is not Policy.rates
+    if has_both and site.placement != "planned":
+        return [f"{name} is tested by its rates; its `scenarios` need --placement=planned."]
+    return []
+
+
 def check_inputs(trace: Trace, site: SiteOptions, risk: RiskOptions) -> None:
     packer_of(site.packer)  # refuses a user's part of the wrong kind
     protocol.check_fits(trace, site)

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -254,6 +254,10 @@ def run_experiment(
     study = _Study(config, experiment, _prepared(config, experiment, run, variants or [_PLAIN]), store, say)
     store.claim(config.stem)
     say(printable(f"Experiment {config.stem} on {study.label}, {counted(study.parts[0].run.seeds, 'seed')}."))
+    jobs: list[tuple[str, Any]] = [(cell.policy, cell.job) for part in study.parts for cell in part.cells]
+    warnings = (each for name, job in jobs if hasattr(job, "_warnings") for each in job._warnings(name))
+    for warning in dict.fromkeys(warnings):
+        say(printable(f"Warning: {warning}"))
     failures = study.compute(options)
     saved = {item.cell.name: computed for item in study.items if (computed := store.load(item))}
     if options.shard and (missing := len(study.items) - len(saved)):

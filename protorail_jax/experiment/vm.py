@@ -8,7 +8,13 @@ import pandas as pd
 
 from protorail_jax.core.progress import Tracker, untracked
 from protorail_jax.evaluation import equal_risk, protocol
-from protorail_jax.evaluation.backtest import Backtest, backtest_task, check_inputs, run_backtest
+from protorail_jax.evaluation.backtest import (
+    Backtest,
+    backtest_task,
+    check_inputs,
+    run_backtest,
+    unused_scenarios,
+)
 from protorail_jax.evaluation.calibration import task_of
 from protorail_jax.evaluation.curves import Curves
 from protorail_jax.evaluation.equal_risk import pooled
@@ -80,6 +86,9 @@ class BacktestJob:
         check_inputs(trace, self.site, self.risk)
         backtest_task(self.site, self.risk, self.options)
         protocol.folds_of(trace, self.options.folds)
+
+    def _warnings(self, name: str) -> list[str]:
+        return unused_scenarios(name, self.policy, self.site)
 
     def backtest(self, trace: Trace, track: Tracker = untracked) -> Backtest:
         policies, site, risk, by_fold = {"of this cell": self.policy}, self.site, self.risk, list[Curves]()

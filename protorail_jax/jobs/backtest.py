@@ -13,7 +13,7 @@ from protorail_jax.baselines.simple_rules import FixedRate
 from protorail_jax.core import own_files
 from protorail_jax.core.errors import InputError
 from protorail_jax.core.spreading import spread_over
-from protorail_jax.evaluation.backtest import backtest_task, check_inputs, run_backtest
+from protorail_jax.evaluation.backtest import backtest_task, check_inputs, run_backtest, unused_scenarios
 from protorail_jax.evaluation.policies import POLICIES, named_policies
 from protorail_jax.evaluation.policy_wrappers import unwrapped
 from protorail_jax.evaluation.protocol import folds_of
@@ -129,9 +129,8 @@ def run(
     for warning in audit.warnings:
         listener.warn(warning)
     for name, policy in policies.items():
-        has_both = policy.scenario_source == "own" and type(policy).rates is not Policy.rates
-        if has_both and site.placement != "planned":
-            listener.warn(f"{name} is tested by its rates; its `scenarios` need --placement=planned.")
+        for warning in unused_scenarios(name, policy, site):
+            listener.warn(warning)
 
     placed = subject_of({name: policy.kind for name, policy in policies.items()}) or next(iter(policies))
     modules = [*own_files.loaded_modules(), *(type(policy).__module__ for policy in policies.values())]

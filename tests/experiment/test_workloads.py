@@ -55,6 +55,20 @@ def test_a_rerun_drops_its_stale_tables_and_no_file_of_the_users(toy):
     assert left == {"results.csv", "significance.csv", "means.csv", "means.md", "notes.md"}
 
 
+def test_a_table_that_the_user_saves_during_a_run_outlives_the_next(toy, monkeypatch):
+    all_tests = comparisons.all_tests
+
+    def while_the_user_saves(*arguments):
+        (toy.out / "mine.csv").write_text("mine")
+        return all_tests(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(comparisons, "all_tests", while_the_user_saves)
+        toy.run()
+    toy.run()
+    assert (toy.out / "mine.csv").read_text() == "mine"
+
+
 def test_a_first_run_deletes_no_table_of_the_users(toy):
     toy.out.mkdir(exist_ok=True)
     (toy.out / "aggregate.csv").write_text("mine")
@@ -68,6 +82,18 @@ def test_a_unit_with_no_relative_change_counts_as_left_out():
     results.loc[(results["trace"] == 0) & (results["policy"] == "b"), "hosts"] = 0
     tested = comparisons.over_units({"results": results}, ["hosts"], PAIR)
     assert tested[["units", "runs_left_out"]].to_numpy().tolist() == [[2, 8], [4, 8]]
+
+
+def test_a_study_by_rates_says_that_it_leaves_the_scenarios_out(request, tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "from protorail_jax.baselines.simple_rules import Static\n"
+        "class Both(Static):\n"
+        "    def scenarios(self, parameters, history, recent): return history\n"
+    )
+    config, own = request.config.rootpath / "experiments" / "compare.py", f"{tmp_path / 'own.py'}:Both"
+    flags = [f"--config={config}", f"--out={tmp_path / 'out'}", f"--policies={own},none", "--seeds=1"]
+    main.main(main.parse(["protorail", "experiment", *flags, "--synthetic_vms=12", "--synthetic_days=8"]))
+    assert capsys.readouterr().out.count("is tested by its rates") == 1
 
 
 def study(request, config, out, *flags):
