@@ -32,7 +32,7 @@ from protorail_jax.learning.prototype_policy import PrototypePolicy, Trained
 from protorail_jax.policy import Forecast, Policy, Task
 from protorail_jax.settings import BacktestOptions, ModelOptions, RiskOptions, SiteOptions
 from protorail_jax.simulator.control import GAIN
-from protorail_jax.simulator.replaying import Replayed
+from protorail_jax.simulator.loop import Replayed
 from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep_policies
 from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions

@@ -16,7 +16,8 @@ from protorail_jax.planner.moves import order_noise
 from protorail_jax.policy import Beliefs, Forecast, Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import workload
-from protorail_jax.simulator.replaying import Lane, Replayed
+from protorail_jax.simulator.loop import Replayed
+from protorail_jax.simulator.replaying import Lane
 from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep, sweep_policies
 from protorail_jax.telemetry.load import load
 from protorail_jax.telemetry.options import DataOptions

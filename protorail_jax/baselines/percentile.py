@@ -11,7 +11,6 @@ from jax import lax
 
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.columns import by_columns, over_rows
-from protorail_jax.core.devices import Effort
 from protorail_jax.core.history import History, Present
 from protorail_jax.policy import Forecast, Policy, has_history, scaled
 
@@ -47,6 +46,8 @@ class Percentile(Policy):
     half_life_hours: float = np.inf
     least_cores: float = 0.0
 
+    _effort = "moderate"
+
     @property
     def caution_range(self) -> tuple[float, float]:
         return 0.45, 6.0
@@ -54,10 +55,6 @@ class Percentile(Policy):
     @property
     def history_hours(self) -> int:
         return self.window_hours
-
-    @property
-    def _effort(self) -> Effort:
-        return "moderate"
 
     def weights(self, millicores: Array, live: Array) -> Array:
         """[W, 1 or N, V]."""

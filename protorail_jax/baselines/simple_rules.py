@@ -15,6 +15,8 @@ class Static(Policy):
 
     rate: float = 0.25
 
+    _effort = "moderate"
+
     @property
     def caution_range(self) -> tuple[float, float]:
         return 0.08 / self.rate, 1 / self.rate
@@ -28,6 +30,8 @@ class FixedRate(Policy):
     """One rate at any caution: a ratio as an operator runs it today."""
 
     rate: float
+
+    _effort = "moderate"
 
     def rates(self, parameters: None, history: History, present: Present) -> Forecast:
         return Forecast(base=self.rate, margin=0.0)
@@ -43,6 +47,8 @@ class FullRequest(FixedRate):
 @dataclasses.dataclass(frozen=True)
 class MovingAverage(Policy):
     window_hours: int = 24
+
+    _effort = "moderate"
 
     @property
     def caution_range(self) -> tuple[float, float]:

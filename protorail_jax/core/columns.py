@@ -13,7 +13,7 @@ from jax import lax
 from protorail_jax.core.arrays import Array
 from protorail_jax.core.devices import as_one_kernel, one_cpu_device
 
-BLOCK_COLUMNS = 96
+BLOCK_COLUMNS = 32
 
 
 def _in_blocks(columns: Any) -> bool:

@@ -42,8 +42,8 @@ class Memo:
 
     def rows(
         self, function: Callable[[Fleet, np.ndarray], Tables], fleet: Fleet, hours: np.ndarray, width: int
-    ) -> Tables:
-        """`function(fleet, hours)`, whose row for an hour reads that hour and `width` before it."""
+    ) -> list[Tables]:
+        """Each hour's rows of `function(fleet, hours)`. They read that hour and `width` before it."""
         keys = [(function, key) for key in _window_keys(fleet, hours, width)]
         with self._lock:  # a second caller waits, since it mostly wants the same hours
             missing, made = [at for at, key in enumerate(keys) if key not in self._rows], {}
@@ -51,9 +51,10 @@ class Memo:
                 twice = len(missing) == 1 < len(hours)  # one hour alone would be compiled apart
                 tables = function(fleet, hours[missing * 2 if twice else missing])
                 made = {keys[at]: tuple(table[row] for table in tables) for row, at in enumerate(missing)}
-                if self._bytes + (size := sum(table.nbytes for table in tables)) <= MOST_BYTES:
+                if self.has_room(size := sum(table.nbytes for table in tables)):
                     self._rows, self._bytes = self._rows | made, self._bytes + size
-                if len(missing) == len(hours):
-                    return tables
-            found = [made.get(key) or self._rows[key] for key in keys]
-        return tuple(map(np.stack, zip(*found, strict=True)))
+            return [made.get(key) or self._rows[key] for key in keys]
+
+    def has_room(self, size: int) -> bool:
+        """For so many bytes more."""
+        return self._bytes + size <= MOST_BYTES

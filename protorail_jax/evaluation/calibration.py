@@ -16,6 +16,7 @@ from protorail_jax.core.memo import Memo
 from protorail_jax.core.progress import Progress, Tracker, untracked
 from protorail_jax.core.spreading import Spread
 from protorail_jax.evaluation import frontier, look_ahead, playback, protocol
+from protorail_jax.learning import vm_examples
 from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Policy, ScenarioSource, Task
 from protorail_jax.settings import RiskOptions, SiteOptions
@@ -109,7 +110,12 @@ class _Calibration(NamedTuple):
         def tracked(description: str, **changes: Any) -> Task:
             return dataclasses.replace(self.task, progress=track(description), **changes)
 
+        learners = [name for name in policies if isinstance(policies[name], PrototypePolicy)]
+
         def fit(name: str) -> Any:
+            if name in learners[1:2]:  # two would trace at once, in Python, and leave a core idle
+                for own in past.before(self.hours[0]), past:
+                    vm_examples.prepare(own, self.task.memo)
             task = tracked(f"Training {name}", held_out=past if policies[name].interactive else None)
             state = policies[name].fit(past.before(self.hours[0]), task)
             look_ahead.check(name, policies[name], state, past, self.hours, self.task)
@@ -125,7 +131,7 @@ class _Calibration(NamedTuple):
             return {}
         calibrating = self._replace(task=tracked("Calibrating", heeds_down_votes=False))
         # These refit beside the replay. Another policy's refit might change the state that is being replayed.
-        beside = [functools.partial(refit, n) for n in policies if isinstance(policies[n], PrototypePolicy)]
+        beside = [functools.partial(refit, n) for n in learners]
         calibrate = functools.partial(calibrating.of_all, policies, states)
         found = in_threads(operator.call, [calibrate, *beside])[0]
         refitted = zip(policies, in_threads(refit, policies), strict=True)

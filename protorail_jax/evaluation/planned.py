@@ -18,7 +18,8 @@ from protorail_jax.planner.scenarios import scenarios_from
 from protorail_jax.policy import Beliefs, Forecast, Policy
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator.batching import planned_seeds_a_call, planned_shares_a_seed
-from protorail_jax.simulator.replaying import Lane, Replayed
+from protorail_jax.simulator.loop import Replayed
+from protorail_jax.simulator.replaying import Lane
 from protorail_jax.simulator.sweep import ClusterHours
 from protorail_jax.simulator.workload import Workload, workload_of
 

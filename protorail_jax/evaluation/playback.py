@@ -27,7 +27,8 @@ from protorail_jax.learning.prototype_policy import PrototypePolicy
 from protorail_jax.policy import Beliefs, Forecast, Policy, ScenarioSource, Task, pool_by_service
 from protorail_jax.simulator.batching import Call, plan_batches, policies_a_call
 from protorail_jax.simulator.hour import Outcome
-from protorail_jax.simulator.replaying import Lane, Replayed
+from protorail_jax.simulator.loop import Replayed
+from protorail_jax.simulator.replaying import Lane
 from protorail_jax.simulator.sweep import ClusterBatch, ClusterHours, Swept, sweep_policies
 
 Both = tuple[Replayed, Replayed | None]  # all lanes of a policy, and the kept ones with their placements
@@ -137,7 +138,9 @@ def _swept(
 
 
 def _cut(forecast: Forecast, at: np.ndarray) -> Forecast:
-    base, margin, floor = (np.take(each, at, axis=-2) if np.ndim(each) > 1 else each for each in forecast[:3])
+    base, margin, floor = (
+        each.take(at, axis=-2) if each.ndim > 1 else each for each in map(np.asarray, forecast[:3])
+    )
     return Forecast(
         base, margin, floor, jax.tree.map(lambda rows: rows[at], forecast.covariance), forecast.sigmas
     )

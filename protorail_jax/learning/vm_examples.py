@@ -1,6 +1,6 @@
 """The vCPU domain: a fleet's history as the model's inputs and training examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
@@ -12,8 +12,8 @@ from protorail_jax.core.history import History, Present, map_history
 from protorail_jax.core.memo import Memo
 from protorail_jax.core.padding import padded_fleet, round_size, staggered
 from protorail_jax.learning.examples import Examples, UsageSequences, make_examples
-from protorail_jax.model.features import WINDOW_HOURS, summarise
-from protorail_jax.model.signature import signature
+from protorail_jax.model.features import WINDOW_HOURS, names, summarise
+from protorail_jax.model.signature import SIZE, signature
 from protorail_jax.policy import WARM_HOURS, is_warm
 
 # Training memory is bounded: it takes a sample of a large fleet, and the newest hours of a long trace.
@@ -28,7 +28,7 @@ def _summarise(_: None, history: History, present: Present) -> tuple[Array, Arra
 def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tuple[np.ndarray, ...]:
     """[T, V, F] features and [T, V, 5] signatures for decisions at `hours`."""
     if memo is not None:
-        return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
+        return tuple(map(np.stack, zip(*memo.rows(summaries, fleet, hours, WINDOW_HOURS), strict=True)))
     vms = len(fleet.live)
     # A fit, its refit and their forecasts differ by a few VMs. A cluster comes padded, to a multiple of 16.
     if vms % 16 and vms <= MOST_TRAINING_VMS:
@@ -37,18 +37,26 @@ def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tupl
     return tuple(table[:, :vms] for table in tables)
 
 
-def summaries_by_hour(fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Iterator[list[np.ndarray]]:
+def summaries_by_hour(fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Iterable[Sequence[np.ndarray]]:
     """The rows of `summaries`. They mean nothing for a VM that has yet to run.
 
-    Training leaves such VMs out, so without them a `memo` may have the hours already.
+    Training leaves such VMs out. Where that changes no padded size, so does this, to share a `memo` with it.
     """
+    if memo is None:
+        return zip(*summaries(fleet, hours), strict=True)
     has_run, vms = fleet.live.any(axis=1), len(fleet.live)
-    seen = np.flatnonzero(has_run)
-    if memo is None or vms % 16 == 0 or len(seen) in (vms, 0) or round_size(len(seen)) != round_size(vms):
-        yield from map(list, zip(*summaries(fleet, hours, memo), strict=True))
-        return
-    for rows in zip(*summaries(fleet.select(seen), hours, memo), strict=True):
-        yield [row[np.cumsum(has_run) - 1] for row in rows]
+    seen, position = np.flatnonzero(has_run), np.cumsum(has_run) - 1
+    if len(seen) == vms or vms % 16 == 0 or round_size(len(seen)) != round_size(vms):
+        return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
+    by_hour = memo.rows(summaries, fleet.select(seen), hours, WINDOW_HOURS)
+    return ([row[position] for row in rows] for rows in by_hour)
+
+
+def prepare(past: Fleet, memo: Memo | None) -> None:
+    """Puts the features that training on `past` needs into the `memo`, if they fit."""
+    vms, hours = training_vms(past), training_hours(past)
+    if memo and len(vms) and len(hours) and memo.has_room(4 * len(vms) * len(hours) * (len(names()) + SIZE)):
+        memo.rows(summaries, past.select(vms), hours, WINDOW_HOURS)
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:

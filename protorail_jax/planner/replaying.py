@@ -24,7 +24,7 @@ from protorail_jax.simulator.control import GAIN, Control, Controller
 from protorail_jax.simulator.environment import Action, State, environment_of, environment_over, reset
 from protorail_jax.simulator.hosts import row_of
 from protorail_jax.simulator.hour import Hour
-from protorail_jax.simulator.replaying import Replayed, run
+from protorail_jax.simulator.loop import Replayed, run
 from protorail_jax.simulator.workload import Workload, new_periods
 
 WINDOW_HOURS = 3 * HOURS_PER_WEEK

@@ -12,8 +12,9 @@ from protorail_jax.simulator.environment import (
 )
 from protorail_jax.simulator.hosts import Limits, Load
 from protorail_jax.simulator.hour import Outcome
+from protorail_jax.simulator.loop import Replayed
 from protorail_jax.simulator.packers import BEST_FIT, FIRST_FIT, SPREAD, WORST_FIT, Packer
-from protorail_jax.simulator.replaying import Replayed, replay
+from protorail_jax.simulator.replaying import replay
 from protorail_jax.simulator.workload import Workload, workload_of
 
 __all__ = [

@@ -18,8 +18,9 @@ from protorail_jax.simulator import batching, workload
 from protorail_jax.simulator.control import Control
 from protorail_jax.simulator.hosts import VARIANCE_UNIT
 from protorail_jax.simulator.hour import Hour
+from protorail_jax.simulator.loop import Replayed
 from protorail_jax.simulator.packers import PACKERS, bits_for, packer_of
-from protorail_jax.simulator.replaying import Inputs, Lane, Mode, Rates, Replayed, replay_lanes
+from protorail_jax.simulator.replaying import Inputs, Lane, Mode, Rates, replay_lanes
 
 
 @dataclasses.dataclass(frozen=True)

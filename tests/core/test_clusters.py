@@ -10,7 +10,7 @@ from protorail_jax.core import history
 from protorail_jax.core.comovement import comovement
 from protorail_jax.evaluation import playback
 from protorail_jax.learning import vm_examples
-from protorail_jax.policy import Task
+from protorail_jax.policy import Forecast, Policy, Task
 from protorail_jax.settings import SiteOptions
 from protorail_jax.simulator import batching
 from protorail_jax.simulator.control import GAIN
@@ -31,6 +31,23 @@ def fleet_in_clusters():
     absent = np.arange(len(cluster)) // CLUSTERS >= np.array([9, VMS, 0, 3, VMS])[cluster]
     series = (np.where(absent[:, None], np.zeros_like(field), field) for field in fleet[:6])
     return type(fleet)(*series, fleet.service, cluster, fleet.first_hour_of_week)
+
+
+class FromTheFirstHour(Policy):
+    def forecast(self, state, fleet, hours, task):
+        return Forecast(0.0, fleet.cpu[:, : hours[0]].max(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("policy", "setting"),
+    [(VPA, {}), (VPA, {"restart_days": 1}), (VPA, {"period_hours": 4}), (FromTheFirstHour(), {})],
+)
+def test_overlapping_stretches_play_as_each_does_alone(policy, setting):
+    fleet, task = synthetic_trace(30, days=4).fleet, Task(SiteOptions(host_cores=16, **setting), 0.02, (0, 1))
+    entries, stretches = {"it": playback.Entry(policy, None, LANES, RANGE)}, np.stack([HOURS, HOURS - 9])
+    together = playback.play(entries, fleet, stretches, task, "vm")["it"].outcome
+    alone = [playback.play(entries, fleet, each, task, "vm")["it"].outcome for each in stretches]
+    np.testing.assert_equal(together, jax.tree.map(lambda *each: np.hstack(each), *alone))
 
 
 def assert_plays_as_one_by_one(policy, fleet, site):

@@ -69,7 +69,7 @@ def test_a_memo_works_out_again_only_the_hours_whose_window_changed(monkeypatch)
     def worked_out(kept, fleet, hours):
         (expected,) = last_three(fleet, hours)
         asked.clear()
-        np.testing.assert_array_equal(kept.rows(last_three, fleet, hours, 3)[0], expected)
+        np.testing.assert_array_equal(np.concatenate(kept.rows(last_three, fleet, hours, 3)), expected)
         return [hour for call in asked for hour in call]
 
     kept, changed = memo.Memo(), copy.deepcopy(FLEET)
@@ -82,6 +82,21 @@ def test_a_memo_works_out_again_only_the_hours_whose_window_changed(monkeypatch)
     monkeypatch.setattr(memo, "MOST_BYTES", 0)
     empty = copy.deepcopy(kept)
     assert worked_out(empty, FLEET, HOURS) == worked_out(empty, FLEET, HOURS) == [*HOURS]
+
+
+def test_a_forecast_takes_the_features_of_training_although_that_leaves_out_later_vms(monkeypatch):
+    early = np.arange(len(FLEET.live)) % 9 > 0
+    fleet, kept = (
+        FLEET._make(field * early[:, None] if np.ndim(field) == 2 else field for field in FLEET),
+        memo.Memo(),
+    )
+    expected = vm_examples.summaries(fleet, HOURS)
+    vm_examples.prepare(fleet, kept)
+    monkeypatch.delattr(vm_examples, "map_history")
+    for table, rows in zip(
+        expected, zip(*vm_examples.summaries_by_hour(fleet, HOURS, kept), strict=True), strict=True
+    ):
+        np.testing.assert_allclose(np.stack(rows)[:, early], table[:, early], atol=1e-4)
 
 
 @pytest.mark.slow

@@ -83,10 +83,24 @@ def test_agrees_exactly_with_the_plain_reference(case, setting):
 
 @pytest.mark.parametrize("setting", [SETTINGS[1], SETTINGS[3]], ids=str)
 def test_lanes_side_by_side_give_what_they_give_one_after_another(monkeypatch, setting):
+    """Side by side, `step` sums every action itself. A kernel scores the totals that its placer kept."""
     (fleet, rates), site = random_case(0), dataclasses.replace(SITE, **setting)
+    fleet = fleet._replace(
+        fine_cpu=fleet.cpu[..., None] * np.random.default_rng(0).random((VMS, HOURS, 3), "f")
+    )
     expected = placed(fleet, TEST_HOURS, site, Forecast(0.0, rates), LANES)
     monkeypatch.setattr("protorail_jax.simulator.sweep.one_cpu_device", lambda: False)
     np.testing.assert_equal(placed(fleet, TEST_HOURS, site, Forecast(0.0, rates), LANES), expected)
+
+
+def test_many_lanes_give_what_each_gives_in_a_call_of_its_own():
+    (fleet, rates), count = random_case(1), 70
+    lanes = Lane(np.arange(count) % 2, np.random.default_rng(0).uniform(0.2, 1, count), np.full(count, GAIN))
+    cluster = ClusterHours(fleet, TEST_HOURS, Task(SITE, seeds=(0, 1)))
+    together, alone = (
+        sweep(cluster, Forecast(0.0, rates), lanes, keep_placements=keep) for keep in (False, True)
+    )
+    np.testing.assert_equal(together, alone._replace(host=None, rate=None))
 
 
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
