@@ -113,7 +113,8 @@ class _Calibration(NamedTuple):
         learners = [name for name in policies if isinstance(policies[name], PrototypePolicy)]
 
         def fit(name: str) -> Any:
-            if name in learners[1:2]:  # two would trace at once, in Python, and leave a core idle
+            # Two learners would trace at once, in Python, and leave a core idle. So the second begins here.
+            if len(learners) > 1 and name == learners[1]:
                 for own in past.before(self.hours[0]), past:
                     vm_examples.prepare(own, self.task.memo)
             task = tracked(f"Training {name}", held_out=past if policies[name].interactive else None)

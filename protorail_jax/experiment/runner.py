@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ from protorail_jax.core.text import counted, printable
 from protorail_jax.evaluation import significance
 from protorail_jax.evaluation.curves import COLUMNS
 from protorail_jax.evaluation.runner_options import RunnerOptions
-from protorail_jax.experiment import comparisons, own_flags, training, work
+from protorail_jax.experiment import comparisons, own_flags, training, vm, work
 from protorail_jax.experiment.config import Cell, Data, Experiment, Run, Tables, read_config
 from protorail_jax.experiment.findings import Findings
 from protorail_jax.experiment.store import FORMAT_VERSION, Computed, Keyed, Store, keyed
@@ -254,9 +254,7 @@ def run_experiment(
     study = _Study(config, experiment, _prepared(config, experiment, run, variants or [_PLAIN]), store, say)
     store.claim(config.stem)
     say(printable(f"Experiment {config.stem} on {study.label}, {counted(study.parts[0].run.seeds, 'seed')}."))
-    jobs: list[tuple[str, Any]] = [(cell.policy, cell.job) for part in study.parts for cell in part.cells]
-    warnings = (each for name, job in jobs if hasattr(job, "_warnings") for each in job._warnings(name))
-    for warning in dict.fromkeys(warnings):
+    for warning in vm.warnings_of([cell for part in study.parts for cell in part.cells]):
         say(printable(f"Warning: {warning}"))
     failures = study.compute(options)
     saved = {item.cell.name: computed for item in study.items if (computed := store.load(item))}

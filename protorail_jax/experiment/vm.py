@@ -87,9 +87,6 @@ class BacktestJob:
         backtest_task(self.site, self.risk, self.options)
         protocol.folds_of(trace, self.options.folds)
 
-    def _warnings(self, name: str) -> list[str]:
-        return unused_scenarios(name, self.policy, self.site)
-
     def backtest(self, trace: Trace, track: Tracker = untracked) -> Backtest:
         policies, site, risk, by_fold = {"of this cell": self.policy}, self.site, self.risk, list[Curves]()
 
@@ -186,3 +183,9 @@ def conditions(run: Run) -> str:
     site, risk = run.options(SiteOptions), run.options(RiskOptions)
     hosts = f"Hosts of {site.host_cores:g} cores, hot above {site.hot_threshold:.0%}"
     return f"{hosts}; {site.placement}, {site.as_flags()['packer']}; risk budget {100 * risk.risk:g}%."
+
+
+def warnings_of(cells: list[Cell]) -> list[str]:
+    """What a back-test of each cell's policy would warn of, with no repeats."""
+    jobs = [(cell.policy, cell.job) for cell in cells if isinstance(cell.job, BacktestJob)]
+    return sorted({each for name, job in jobs for each in unused_scenarios(name, job.policy, job.site)})

@@ -25,13 +25,17 @@ def _summarise(_: None, history: History, present: Present) -> tuple[Array, Arra
     return summarise(history, present), signature(history.cpu, history.live, present.hour_of_week)
 
 
+def _is_padded(vms: int) -> bool:
+    return vms % 16 == 0  # as a cluster is that comes from a larger fleet
+
+
 def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tuple[np.ndarray, ...]:
     """[T, V, F] features and [T, V, 5] signatures for decisions at `hours`."""
     if memo is not None:
         return tuple(map(np.stack, zip(*memo.rows(summaries, fleet, hours, WINDOW_HOURS), strict=True)))
     vms = len(fleet.live)
-    # A fit, its refit and their forecasts differ by a few VMs. A cluster comes padded, to a multiple of 16.
-    if vms % 16 and vms <= MOST_TRAINING_VMS:
+    # A fit, its refit and their forecasts differ by a few VMs.
+    if not _is_padded(vms) and vms <= MOST_TRAINING_VMS:
         fleet = padded_fleet(fleet.before(hours[-1] + 1), np.arange(vms), staggered(round_size(vms)))
     tables = map_history(_summarise, None, fleet, hours, WINDOW_HOURS, "moderate")
     return tuple(table[:, :vms] for table in tables)
@@ -46,7 +50,7 @@ def summaries_by_hour(fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Ite
         return zip(*summaries(fleet, hours), strict=True)
     has_run, vms = fleet.live.any(axis=1), len(fleet.live)
     seen, position = np.flatnonzero(has_run), np.cumsum(has_run) - 1
-    if len(seen) == vms or vms % 16 == 0 or round_size(len(seen)) != round_size(vms):
+    if len(seen) == vms or _is_padded(vms) or round_size(len(seen)) != round_size(vms):
         return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
     by_hour = memo.rows(summaries, fleet.select(seen), hours, WINDOW_HOURS)
     return ([row[position] for row in rows] for rows in by_hour)

@@ -12,7 +12,7 @@ from protorail_jax.core.padding import round_size
 
 # On a CPU a call's state should stay in the cache. An accelerator needs all the work that memory holds.
 CPU_LANES = 11  # a seed has 20 or 21, so two threads get even shares
-KERNEL_LANES = 32
+KERNEL_LANES = 32  # they share each hour's data, and three seeds' lanes make two calls
 CPU_FEWEST_PLANNED_LANES = 4  # in a thread; fewer take less time than their scenarios
 CPU_BATCH_VMS = 256
 CPU_LARGEST_BATCHED = 64  # larger clusters fill the vectors alone, and vmap only slows them
@@ -50,8 +50,8 @@ def most_clusters(vms: int, hours: int, seeds: int) -> int:
     """How many clusters of this padded size one call may hold."""
     if jax.default_backend() == "cpu":
         return CPU_BATCH_VMS // vms if vms <= CPU_LARGEST_BATCHED else 1
-    # Words for a VM: queues and rates by seed, and at most 20 others, in each hour; then the lanes.
-    words = hours * (4 * seeds + 20) + _LANE_WORDS * min(21 * seeds, ACCELERATOR_LANES)
+    # Words for a VM: queues and rates by seed, and at most 23 others, in each hour; then the lanes.
+    words = hours * (4 * seeds + 23) + _LANE_WORDS * min(21 * seeds, ACCELERATOR_LANES)
     return max(ACCELERATOR_BATCH_BYTES // (4 * words * vms), 1)
 
 

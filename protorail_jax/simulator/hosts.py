@@ -36,7 +36,7 @@ class Load(NamedTuple):
     burst: Array | None = None  # [D, N] signature, for a packer that reads bursts
     covariance: HostCovariance | None = None
     vms: Array | None = None  # [N] how many, in a replay that moves or tallies them
-    used: Array | None = None  # [slots, N] millicores, in a tally, which only built-in packers keep
+    used: Array | None = None  # [slots, N] millicores; only in a kernel, where no user's packer can read it
 
 
 class Limits(NamedTuple):

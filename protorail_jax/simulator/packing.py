@@ -29,7 +29,7 @@ def pack(
 
     def place(position: Array, carry: tuple[Load, Array]) -> tuple[Load, Array]:
         hosts, host = carry
-        vm = load_of(queue.vms, position.astype(jnp.uint32)).astype(jnp.uint32)
+        vm = jnp.uint32(load_of(queue.vms, jnp.uint32(position)))  # unsigned, it has one bound to check
         # The barriers keep XLA from working these out again for every host.
         load = lax.optimization_barrier(load_of(vms, vm))
         chosen = lax.optimization_barrier(choose_host(packer, hosts, load, limits, opened))

@@ -45,6 +45,16 @@ def test_best_fits_own_choices_give_the_replays_outcome(placement):
     assert outcome.moves.sum() == len(run.moves()) > 20 and outcome.hot.any() and not seen.done.any()
 
 
+@pytest.mark.slow
+def test_a_replay_runs_without_jit_so_that_a_packer_can_be_debugged():
+    workload, options = (
+        simulator.Workload(*np.ones((3, 2, 3))),
+        SiteOptions(packer=lambda hosts, *_: hosts.cpu),
+    )
+    with jax.disable_jit():
+        assert simulator.replay(workload, 0.5, HOSTS, KEY, options).outcome.hosts.tolist() == [1, 1]
+
+
 def tiny_environment():
     """Three hosts and four VMs, of which the last arrives. One move is in hand."""
     workload = simulator.Workload(
