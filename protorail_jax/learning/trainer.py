@@ -307,7 +307,7 @@ def train_until(
     until = np.broadcast_to(np.asarray(until, np.int32), states.step.shape)
     steps = int((until - np.asarray(states.step)).max())
     while (left := int((until - (step := np.asarray(states.step))).max())) > 0:
-        stop = np.minimum(next_milestone(trainer, step), until)
+        stop = np.minimum(next_milestone(trainer, step), until) if record else until
 
         def report(share: float, left: int = left, stop: np.ndarray = stop) -> None:
             progress(1 - ((1 - share) * left + share * int((until - stop).max())) / steps)
