@@ -187,8 +187,10 @@ class _Calibration(NamedTuple):
             for n, g in grids.items()
         }
 
-        parts = [(own, slice(at, None, len(stretches))) for at, own in enumerate(stretches)]
-        parts = parts if dealt else [(np.stack(stretches), slice(None))]
+        if dealt:
+            parts = [(own, slice(at, None, len(stretches))) for at, own in enumerate(stretches)]
+        else:
+            parts = [(np.stack(stretches), slice(None))]
 
         def replay(at: int) -> dict[str, playback.Played]:
             part = dataclasses.replace(task, progress=lambda done: task.progress((at + done) / len(parts)))

@@ -29,10 +29,14 @@ def _is_padded(vms: int) -> bool:
     return vms % 16 == 0  # as a cluster is that comes from a larger fleet
 
 
+def _memoised(fleet: Fleet, hours: np.ndarray, memo: Memo) -> list[tuple[np.ndarray, ...]]:
+    return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
+
+
 def summaries(fleet: Fleet, hours: np.ndarray, memo: Memo | None = None) -> tuple[np.ndarray, ...]:
     """[T, V, F] features and [T, V, 5] signatures for decisions at `hours`."""
     if memo is not None:
-        return tuple(map(np.stack, zip(*memo.rows(summaries, fleet, hours, WINDOW_HOURS), strict=True)))
+        return tuple(map(np.stack, zip(*_memoised(fleet, hours, memo), strict=True)))
     vms = len(fleet.live)
     # A fit, its refit and their forecasts differ by a few VMs.
     if not _is_padded(vms) and vms <= MOST_TRAINING_VMS:
@@ -51,8 +55,8 @@ def summaries_by_hour(fleet: Fleet, hours: np.ndarray, memo: Memo | None) -> Ite
     has_run, vms = fleet.live.any(axis=1), len(fleet.live)
     seen, position = np.flatnonzero(has_run), np.cumsum(has_run) - 1
     if len(seen) == vms or _is_padded(vms) or round_size(len(seen)) != round_size(vms):
-        return memo.rows(summaries, fleet, hours, WINDOW_HOURS)
-    by_hour = memo.rows(summaries, fleet.select(seen), hours, WINDOW_HOURS)
+        return _memoised(fleet, hours, memo)
+    by_hour = _memoised(fleet.select(seen), hours, memo)
     return ([row[position] for row in rows] for rows in by_hour)
 
 
@@ -60,7 +64,7 @@ def prepare(past: Fleet, memo: Memo | None) -> None:
     """Puts the features that training on `past` needs into the `memo`, if they fit."""
     vms, hours = training_vms(past), training_hours(past)
     if memo and len(vms) and len(hours) and memo.has_room(4 * len(vms) * len(hours) * (len(names()) + SIZE)):
-        memo.rows(summaries, past.select(vms), hours, WINDOW_HOURS)
+        _memoised(past.select(vms), hours, memo)
 
 
 def sequences_of(fleet: Fleet, hours: np.ndarray) -> UsageSequences:

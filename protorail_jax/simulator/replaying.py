@@ -94,7 +94,8 @@ def _replay_rates(
             earlier = rate = jnp.where(rates.new_period | (state.host == NO_HOST), rate, earlier)
         vms = reserve(hour, rate, rates.covariance)
         limits = inputs.site.limits._replace(sigmas=caution * inputs.site.limits.sigmas)
-        if mode.sticky or (mode.in_kernel and not mode.always_clear):  # they would slow a full packing
+        # The mover needs the counts, and a tally the use too. After a full packing, summing them is faster.
+        if mode.sticky or (mode.in_kernel and not mode.always_clear):
             vms = vms._replace(vms=jnp.ones_like(vms.cpu), used=hour.used if mode.in_kernel else None)
 
         placed = nothing_placed(vms, mode.slots)
