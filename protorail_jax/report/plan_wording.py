@@ -174,7 +174,7 @@ def cluster_findings(plan: Facts, cluster: Facts) -> Iterator[tuple[str, str]]:
 def _overloaded_under_ha(plan: Facts) -> Iterator[str]:
     for cluster in plan["clusters"]:
         facts = cluster["failover"] and cluster["failover"]["by_free_memory"]
-        if facts and (not facts["fits"] or facts["overload"] > plan["settings"]["failover_risk"]):
+        if facts and falls_short(facts, plan["settings"]):
             yield cluster["name"]
 
 
